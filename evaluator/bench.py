@@ -1,0 +1,69 @@
+"""What one job works with: the card, the task, and the programs that it has started."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from . import builds, stats
+from .device import CPU, Card
+from .entrant import Entrant
+from .protocol import Job, Machine
+from .sandbox.forkserver import ForkServer
+from .task import Case, Task
+from .trial import Trial
+from .turns import Turn
+
+BUILD_SECONDS = 400  # `load_inline` takes about 90.
+TUNING_SECONDS = 150
+
+
+@dataclass
+class Station:
+    """What all jobs on one card share."""
+
+    card: Card
+    task: Task
+    forks: ForkServer
+    machine: Machine
+    lag_us: float | None = None  # What an honest worker's sample takes on the judge's clock, beyond its time.
+    entrants: set[Entrant] = field(default_factory=set)
+    generating: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def policy(self) -> stats.Policy:
+        return stats.CPU if self.card == CPU else stats.GPU
+
+
+@dataclass
+class Bench:
+    station: Station
+    job: Job
+    turn: Turn
+
+    def trial(self, case: Case) -> Trial:
+        with self.station.generating:  # A task may draw from torch's one global generator.
+            return Trial(self.station.task, case)
+
+    @contextlib.contextmanager
+    def enter(self, source: str, wrapper: Sequence[str] = (), script: bool = False) -> Iterator[Entrant]:
+        station = self.station
+        slowdown = 4 if wrapper else 1
+        entrant = Entrant(source, station.task, self.turn, self._timeout(source) * slowdown)
+        station.entrants.add(entrant)
+        try:
+            entrant.start(station.forks, f"{station.machine.name} {station.machine.versions}", wrapper, script)
+            yield entrant
+        finally:
+            entrant.close()
+            station.entrants.discard(entrant)
+
+    def _timeout(self, source: str) -> float:
+        task = self.station.task
+        if self.job.timeout and source != task.baseline:
+            return self.job.timeout
+        tunes_itself = re.search(r"torch\.compile|autotune", source)
+        return task.timeout + BUILD_SECONDS * builds.builds_extension(source) + TUNING_SECONDS * bool(tunes_itself)

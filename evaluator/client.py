@@ -1,0 +1,100 @@
+"""Starts a judge and sends it jobs. This side imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import asdict
+from pathlib import Path
+
+from . import rules
+from .channel import Channel
+from .device import CPU, Card
+from .protocol import Brief, Job, Machine, Result, UsageError
+
+
+class Evaluator:
+    """One judge on one card. `evaluate` may be called from many threads, whose compiles then overlap."""
+
+    def __init__(self, task: str, card: Card, hidden: Sequence[Path] = ()) -> None:
+        """Candidates cannot see the `hidden` folders, the home folder or the working directory."""
+        if sys.platform != "linux":
+            raise UsageError("Kernels are evaluated on Linux only. Here, use --queue-only, `propose` and `show`.")
+        from .sandbox import view
+
+        self._channel, far = Channel.pair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the judge
+        self._process = subprocess.Popen(
+            [*view.python_command("evolve.evaluator.server"), str(far.fileno())],
+            env=view.clean_environment() | {"CUDA_VISIBLE_DEVICES": "" if card == CPU else card.uuid},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[far.fileno()],
+            start_new_session=True,  # Ctrl-C is for the client to handle.
+        )
+        far.close()
+        self._lock, self._ids = threading.Lock(), itertools.count()
+        self._waiting: dict[int, Future[Result]] = {}
+        self.alive = True
+        try:
+            folders = [str(path.absolute()) for path in (Path.home(), Path.cwd(), *hidden)]
+            self.machine, self.brief = self._greet({"task": task, "card": asdict(card), "hidden": folders})
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _greet(self, setup: dict[str, object]) -> tuple[Machine, Brief]:
+        try:
+            self._channel.send(setup)
+            hello = self._channel.receive()
+        except (EOFError, OSError):
+            raise UsageError(f"The judge did not start: {self._last_words()}\nTry `evolve doctor`.") from None
+        if "error" in hello:
+            raise UsageError(hello["error"])
+        return Machine(**hello["machine"]), Brief(**hello["brief"])
+
+    def evaluate(self, job: Job) -> Result:
+        if job.submission_rules and self.brief.leaderboard and job.mode in ("screen", "compare"):
+            submission = rules.with_header(job.source, self.brief.leaderboard, self.machine.gpu)
+            if reason := rules.violation(submission):
+                reason += " (--no-submission-rules lifts this)"
+                return Result("rejected", reason, baseline_us=self.machine.baseline_us)
+        answer: Future[Result] = Future()
+        with self._lock:
+            if not self.alive:
+                return Result("infra_error", "the judge has stopped")
+            self._waiting[number := next(self._ids)] = answer
+            with contextlib.suppress(OSError):  # The listener sees the same, and answers.
+                self._channel.send({"id": number, "job": asdict(job)})
+        return answer.result()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = self._channel.receive()
+                self._waiting.pop(message["id"]).set_result(Result.from_json(message["result"]))
+        with self._lock:
+            self.alive = False
+            for answer in self._waiting.values():
+                answer.set_result(Result("infra_error", f"the judge died: {self._last_words()}"))
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(ValueError):  # Closed.
+            self._log.seek(0)
+            for line in reversed(self._log.read().decode(errors="replace").strip().splitlines()):
+                return line
+        return "it was killed"
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+        self._log.close()

@@ -1,0 +1,93 @@
+"""Finding the card, and asking after its health, through NVML. This needs neither torch nor a context."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+
+from .protocol import UsageError
+
+# Slowed by heat, by the hardware, or by the power brake. The software power cap is ordinary under load.
+THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+
+    @property
+    def short_name(self) -> str:
+        """`h100` for `NVIDIA H100 80GB HBM3`, and `rtx4090` for `NVIDIA GeForce RTX 4090`."""
+        found = re.search(r"(RTX |GTX )?\w*\d\w*", self.name)
+        return (found[0] if found else self.name).replace(" ", "").lower()
+
+    def is_called(self, wanted: str) -> bool:
+        """By whole words, so that an L40 is no L4."""
+        words, name = (" ".join(re.findall(r"[a-z0-9]+", text.lower())) for text in (wanted, self.name))
+        return words == self.short_name or f" {words} " in f" {name} "
+
+
+CPU = Card("CPU", "cpu")
+
+
+def cards() -> list[Card]:
+    """Those that `CUDA_VISIBLE_DEVICES` leaves in view."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        found = [Card(pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetUUID(h)) for h in handles]
+    except pynvml.NVMLError:
+        return []
+    return visible(found, os.getenv("CUDA_VISIBLE_DEVICES"))
+
+
+def visible(found: list[Card], selection: str | None) -> list[Card]:
+    if selection is None:
+        return found
+    return [
+        card
+        for word in filter(None, map(str.strip, selection.split(",")))
+        for index, card in enumerate(found)
+        if word == str(index) or card.uuid.startswith(word)
+    ]
+
+
+def find(wanted: str) -> Card:
+    if wanted.lower() == "cpu":
+        return CPU
+    present = cards()
+    if wanted.lower() == "auto":
+        return present[0] if present else CPU
+    for card in present:
+        if card.is_called(wanted):
+            return card
+    found = ", ".join(card.name for card in present) or "no NVIDIA GPU"
+    remedy = f"--gpu {present[0].short_name}" if present else "--gpu cpu"
+    raise UsageError(f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that card.")
+
+
+@dataclass(frozen=True)
+class Health:
+    throttled: bool = False
+    processes: int = 0
+    utilization: int = 0  # Percent, over the last second or less.
+
+
+def health(card: Card, thorough: bool = False) -> Health:
+    """What NVML will not tell counts as healthy."""
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
+        throttled = bool(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLED)
+        if not thorough:
+            return Health(throttled)
+        processes = len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+        return Health(throttled, processes, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+    return Health()

@@ -1,0 +1,160 @@
+"""The judge's side of one sandboxed program: it hands over inputs, and checks all that comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import builds, layout, reasons
+from .arena import Arena
+from .protocol import Fault, Json, Kernel, Status
+from .sandbox.forkserver import ForkServer
+from .task import Task, label
+from .timer import Style
+from .trial import Trial
+from .turns import Turn
+
+START_SECONDS = 120
+SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
+FORGED = "sent the judge a message that the worker would not send: the result is forged"
+OUTSIDE_WINDOW = (
+    "it is right only if given time outside the timed window. Its work starts before the call or ends "
+    "after it (a side stream that is not joined, a thread), or it has a race"
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    us: float  # By the worker's timer.
+    host_us: float
+    lag_us: float  # What the judge's own clock saw beyond `us`.
+
+
+class Entrant:
+    def __init__(self, source: str, task: Task, turn: Turn, timeout: float) -> None:
+        self.source = source
+        self.checks = 0
+        self.wrote_input: str | None = None  # The first case in which it did.
+        self.kernels: list[Kernel] = []
+        self.assembly: list[dict[str, str]] = []
+        self._task, self._turn, self._timeout = task, turn, timeout
+        self._left = timeout  # Only the worker's own time counts, not its waiting for the card.
+        self._arena: Arena | None = None
+        self._resources = contextlib.ExitStack()
+
+    def start(self, forks: ForkServer, toolchain: str, wrapper: Sequence[str] = (), script: bool = False) -> None:
+        cache = self._resources.enter_context(builds.cache(self.source, toolchain))
+        self._sandbox = forks.spawn(cache, wrapper)
+        self._resources.callback(self._sandbox.end)
+        self._left = START_SECONDS
+        try:
+            self._ask({"step": "start", "device": self._task.device.type}, "starting")
+        except Fault as fault:
+            raise Fault("infra_error", f"the sandbox did not start: {fault.reason}") from None
+        self._left = self._timeout
+        files = self._task.files() | {"submission.py": self.source}
+        self._ask({"step": "load", "files": files, "as_script": script}, "importing the program")
+
+    def call(self, trial: Trial, style: Style, **flags: bool) -> Sample:
+        """Run on one input, and raise a Fault unless the output is right. `flags` are the worker's."""
+        case, fds = label(trial.case), []
+        if not self._arena or self._arena.size < trial.arena_size:
+            self._close_arena()
+            self._arena = Arena(self._task.device, trial.arena_size)
+            fds = [self._arena.fd]
+        shared = self._arena.bytes
+        trial.stage(shared)
+        if shared.is_cuda:
+            torch.cuda.synchronize()
+        request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "arena": len(shared)}
+        request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
+        started = time.perf_counter()
+        reply = self._ask(request, f"at {case}", fds)
+        wall_us = (time.perf_counter() - started) * 1e6
+        output, us, host_us = self._read(reply, shared)
+
+        if problem := trial.mismatch(output):
+            if style == "late":
+                raise Fault("rejected", f"at {case}, {OUTSIDE_WINDOW}: {problem}")
+            raise Fault("wrong", f"at {case} (call {self.checks + 1}): {problem}")
+        if style == "plain" and trial.guard_changed(shared):
+            raise Fault("wrong", f"at {case}: wrote past the end of a tensor")
+        if not self.wrote_input and trial.input_changed(shared):
+            self.wrote_input = case
+        self.checks += 1
+        return Sample(us, host_us, wall_us - us)
+
+    def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, float, float]:
+        try:
+            us, host_us = float(reply["us"]), float(reply["host_us"])
+            if not (0 < us < math.inf and 0 <= host_us < math.inf):
+                raise ValueError
+            if "kernels" in reply:
+                self.kernels = [_kernel(**fields) for fields in reply["kernels"]]
+            if "assembly" in reply:
+                self.assembly = [{key: str(part[key]) for key in ("ptx", "cubin")} for part in reply["assembly"]]
+            # A copy, which the worker cannot mend while it is being checked.
+            return layout.build(reply["output"], shared, copy=True), us, host_us
+        except torch.OutOfMemoryError:
+            raise
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+            raise Fault("rejected", FORGED) from None
+
+    def _ask(self, request: Json, doing: str, fds: Sequence[int] = ()) -> Json:
+        nonce, channel = secrets.token_hex(8), self._sandbox.channel
+        try:
+            channel.send(request | {"nonce": nonce}, fds)
+            while (reply := self._receive()).get("compiling") and request.get("style", "plain") == "plain":
+                with self._turn.away():
+                    self._receive()
+                channel.send({})
+        except TimeoutError:
+            reason = f"not done after {self._timeout:g} s, {doing}. If it is slow and not stuck, raise --timeout"
+            raise Fault("timeout", reason) from None
+        except (EOFError, ConnectionError):
+            raise reasons.death(self._sandbox.end(patience=2)) from None
+        except (ValueError, RecursionError):
+            raise Fault("rejected", FORGED) from None
+        if reply.get("nonce") != nonce:
+            raise Fault("rejected", FORGED)
+        if "status" in reply:
+            status = reply["status"] if reply["status"] in SELF_REPORTED else "crashed"
+            reason = f"{doing}: {reply.get('reason')}"
+            if status == "compile_error":
+                reason = reasons.with_compiler_output(reason, self._sandbox.end().get("output", ""))
+            raise Fault(status, reason)
+        return reply
+
+    def _receive(self) -> Json:
+        started = time.monotonic()
+        try:
+            return self._sandbox.channel.receive(self._left)
+        finally:
+            self._left -= time.monotonic() - started
+
+    def finish(self) -> Json:
+        """Let the worker end by itself, so that a wrapper has its say. Returns the keeper's report."""
+        with contextlib.suppress(OSError):
+            self._sandbox.channel.send({"step": "end"})
+        return self._sandbox.end(patience=30)
+
+    def close(self) -> None:
+        self._resources.close()
+        self._close_arena()
+
+    def _close_arena(self) -> None:
+        if self._arena:
+            self._arena.close()
+            self._arena = None
+
+
+def _kernel(name: Any, occupancy: Any, **counts: Any) -> Kernel:
+    share = min(1.0, max(0.0, float(occupancy)))
+    return Kernel(str(name)[:100], occupancy=share, **{key: int(value) for key, value in counts.items()})

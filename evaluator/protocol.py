@@ -1,0 +1,145 @@
+"""What the search and the judge say to each other. Plain data, so that all of it crosses as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal[
+    "ok", "wrong", "rejected", "compile_error", "crashed", "timeout", "infra_error", "duplicate", "queued"
+]
+Verdict = Literal["faster", "slower", "too_close", "rival_failed"]
+Mode = Literal[
+    "screen",  # Check, then take as few samples as tell whether it could lead.
+    "compare",  # Check, then time in turn with the baseline and any rival.
+    "confirm",  # As `compare`, on more seeds, but given up once the rival cannot be beaten.
+    "sanitize",  # Run under compute-sanitizer.
+    "profile",  # Read ncu's counters.
+]
+Json = dict[str, Any]
+
+
+class UsageError(Exception):
+    """A fault in the usage or the environment. The message gives the cause and the remedy."""
+
+
+class Fault(Exception):
+    """Ends one evaluation, with the status that it earned."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status: Status = status
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    mode: Mode = "screen"
+    rival: str | None = None
+    bar: float | None = None  # The time to beat, as a share of the baseline's.
+    timeout: float | None = None
+    allow_input_writes: bool = False
+    submission_rules: bool = True
+    assembly: bool = False  # Send back PTX and cubins.
+
+
+@dataclass(frozen=True)
+class CaseTime:
+    case: str
+    time_us: float
+    baseline_us: float | None
+    bytes_moved: int | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of the ranked case."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    threads: int
+    occupancy: float  # The most warps that fit on an SM, as a share of its limit.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    rival_us: float | None = None
+    gain: float = 0.0  # The share of the rival's time that is saved.
+    error: float = 0.0  # Half the width of the gain's interval.
+    rival_status: Status = "ok"
+    rival_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one job. `infra_error` is the machine's fault; any other failure is the kernel's."""
+
+    status: Status
+    reason: str | None = None
+    time_us: float | None = None
+    error_us: float | None = None  # Half the width of the 95% interval.
+    baseline_us: float | None = None  # On the card that gave `time_us`.
+    host_us: float | None = None
+    samples: int = 0
+    checks: int = 0  # Calls whose output was checked, timed or not.
+    cases: list[CaseTime] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    comparison: Comparison | None = None
+    warnings: list[str] = field(default_factory=list)
+    counters: dict[str, str] = field(default_factory=dict)
+    assembly: list[dict[str, str]] = field(default_factory=list)  # {"ptx": text, "cubin": base64}
+    seconds: float = 0.0
+
+    @property
+    def score(self) -> float | None:
+        """The time as a share of the baseline's. Unlike a time, it can be compared between cards."""
+        return self.time_us / self.baseline_us if self.time_us and self.baseline_us else None
+
+    @property
+    def speedup(self) -> float | None:
+        return 1 / self.score if self.score else None
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Result:
+        nested = {
+            "cases": [CaseTime(**case) for case in fields["cases"]],
+            "kernels": [Kernel(**kernel) for kernel in fields["kernels"]],
+            "comparison": fields["comparison"] and Comparison(**fields["comparison"]),
+        }
+        return cls(**fields | nested)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """A task in words, for prompts and exports."""
+
+    name: str
+    description: str
+    ranked: str
+    baseline_name: str
+    leaderboard: str | None  # None where the leaderboard's rules do not apply.
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The card that a judge times on, and what the judge measured when it started."""
+
+    gpu: str  # The short name: "h100", or "cpu".
+    name: str
+    uuid: str
+    versions: dict[str, str]
+    architecture: str | None = None
+    processors: int | None = None  # SMs, or CPU cores.
+    l2_bytes: int | None = None
+    peak_bytes_per_us: float | None = None  # By the memory's clock and bus width.
+    read_bytes_per_us: float | None = None  # Measured.
+    launch_us: float | None = None  # An empty kernel.
+    hidden_us: float | None = None  # The host time that the L2 fill hides.
+    floor_us: float | None = None
+    baseline_us: float | None = None
+    missing: list[str] = field(default_factory=list)  # Protections that the sandbox lacks here.
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,140 @@
+"""A process with the slow imports done and no CUDA context, which forks a keeper for each candidate."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from ..channel import Channel
+from ..protocol import Json
+from . import keeper, layers, view
+
+
+class Sandbox:
+    """The judge's handle on one worker."""
+
+    def __init__(self, channel: Channel, control: Channel) -> None:
+        self.channel = channel
+        self._control = control
+        self._report: Json | None = None
+
+    def end(self, patience: float = 0) -> Json:
+        """Kill the worker, unless it ends within `patience` seconds. Returns the keeper's report, if any."""
+        if self._report is None:
+            self._report = {}
+            with contextlib.suppress(EOFError, OSError):
+                try:
+                    self._report = self._control.receive(patience)
+                except TimeoutError:
+                    with contextlib.suppress(OSError):
+                        self._control.send({})
+                    self._report = self._control.receive(60)
+            self._control.close()
+            self.channel.close()
+        return self._report
+
+
+class ForkServer:
+    """Make it before CUDA starts and before any input exists: workers inherit the memory of this moment."""
+
+    def __init__(
+        self,
+        work: Callable[[Channel], None],
+        warm_up: Callable[[], None],
+        hidden: Sequence[Path],
+        private: Channel | None = None,
+    ) -> None:
+        self._requests, far = Channel.pair()
+        self._lock = threading.Lock()
+        self._layers: frozenset[str] | None = None
+
+        def serve() -> None:
+            for channel in filter(None, (self._requests, private)):
+                channel.close()
+            _serve(far, work, warm_up, view.readable(hidden))
+
+        keeper.fork(serve)
+        far.close()
+
+    @property
+    def layers(self) -> frozenset[str]:
+        with self._lock:
+            if self._layers is None:
+                self._layers = frozenset(self._requests.receive()["layers"])
+            return self._layers
+
+    def spawn(self, cache: Path | None, wrapper: Sequence[str] = ()) -> Sandbox:
+        """With a `wrapper`, the worker is a new interpreter under that command."""
+        (channel, far_channel), (control, far_control) = Channel.pair(), Channel.pair()
+        request = {"cache": cache and str(cache), "wrapper": list(wrapper)}
+        with self._lock:
+            self._requests.send(request, [far_channel.fileno(), far_control.fileno()])
+        far_channel.close()
+        far_control.close()
+        return Sandbox(channel, control)
+
+
+def _serve(
+    requests: Channel, work: Callable[[Channel], None], warm_up: Callable[[], None], readable: list[Path]
+) -> None:
+    with contextlib.suppress(ImportError, RuntimeError):  # The probe then finds that seccomp is missing.
+        import pyseccomp  # noqa: F401
+    present = _probe(readable)
+    warm_up()
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    def start_worker(fd: int, wrapper: list[str]) -> None:
+        os.set_inheritable(fd, bool(wrapper))
+        if wrapper:
+            os.execv(wrapper[0], [*wrapper, *view.python_command(work.__module__), str(fd)])
+        work(Channel(fd))
+
+    def start_keeper(request: Json, channel: int, control: int) -> None:
+        requests.close()
+        os.set_inheritable(channel, False)
+        os.set_inheritable(control, False)
+        body = partial(start_worker, channel, request["wrapper"])
+        cache = request["cache"] and Path(request["cache"])
+        keeper.keep(body, Channel(control), present, readable, cache, handed_over=[channel])
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        requests.send({"layers": sorted(present)})
+        while True:
+            request = requests.receive(max_fds=2)
+            keeper.fork(partial(start_keeper, request, *requests.fds))
+            for fd in requests.fds:
+                os.close(fd)
+
+
+def _probe(readable: list[Path]) -> frozenset[str]:
+    """The layers that work on this machine, found by trying them."""
+
+    def works(present: frozenset[str]) -> bool:
+        control, far = Channel.pair()
+
+        def attempt() -> None:
+            control.close()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            keeper.keep(lambda: Path("probe").touch(), far, present, readable)
+
+        pid = keeper.fork(attempt)
+        far.close()
+        report = Sandbox(control, control).end(patience=30)
+        os.waitpid(pid, 0)
+        return report.get("status") == 0
+
+    wanted = [name for name in layers.LAYERS if name not in os.getenv("EVOLVE_SANDBOX_OFF", "").split(",")]
+    if works(frozenset(wanted)):
+        return frozenset(wanted)
+    present: frozenset[str] = frozenset()
+    for name in wanted:
+        if works(present | {name}):
+            present |= {name}
+    return present

@@ -1,0 +1,76 @@
+"""The judge's process: it takes jobs from a client, and runs each in a thread."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from . import compilers, tasks, worker
+from .channel import Channel
+from .device import CPU, Card
+from .judge import Judge
+from .protocol import Job, Json, Result, UsageError
+from .sandbox.forkserver import ForkServer
+
+
+def warm_up_for_gpu() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        compilers.warm_up()
+
+
+def start(channel: Channel) -> Judge:
+    setup = channel.receive()
+    card = Card(**setup["card"])
+    if card != CPU and not torch.cuda.is_available():
+        raise UsageError(f"torch {torch.__version__} cannot use the {card.name}. Install a CUDA build of torch.")
+    warm_up = warm_up_for_gpu if card != CPU else lambda: None
+    forks = ForkServer(worker.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
+    torch.set_num_threads(1)  # Idle threads of the judge would spin on the cores that a candidate is timed on.
+    _keep_freed_memory()
+    return Judge(card, tasks.load(setup["task"], torch.device("cpu" if card == CPU else "cuda")), forks)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back, and faulting them in again costs more than a CPU sample does."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    with contextlib.suppress(AttributeError):
+        for option, value in ((trim_threshold, 1 << 30), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def serve(channel: Channel) -> None:
+    try:
+        judge = start(channel)
+    except UsageError as error:
+        channel.send({"error": str(error)})
+        return
+    channel.send({"machine": asdict(judge.station.machine), "brief": asdict(judge.station.task.brief())})
+    sending = threading.Lock()
+
+    def answer(request: Json) -> None:
+        try:
+            result = judge.evaluate(Job(**request["job"]))
+        except Exception as error:  # noqa: BLE001 - a fault of the judge is the machine's, not the kernel's
+            traceback.print_exc()
+            result = Result("infra_error", f"the judge failed: {type(error).__name__}: {error}"[:500])
+        with sending, contextlib.suppress(OSError):
+            channel.send({"id": request["id"], "result": asdict(result)})
+
+    while True:
+        threading.Thread(target=answer, args=[channel.receive()], daemon=True).start()
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Channel(int(sys.argv[1])))
+    os._exit(0)  # Every keeper sees its line close, and clears up.

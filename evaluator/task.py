@@ -1,0 +1,75 @@
+"""What the judge needs to know of a problem."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from .protocol import Brief
+
+Case = dict[str, Any]
+
+# The modules that a leaderboard submission may import.
+TASK_MODULE = "from typing import Any\n\ninput_t = output_t = Any\nTestSpec = dict\n"
+UTILS_MODULE = "from contextlib import nullcontext as DeterministicContext\n"
+REFERENCE_MODULE = """\
+import torch
+from evolve.evaluator.tasks import load
+
+_task = load({name!r}, torch.device({device!r}))
+ref_kernel = _task.reference
+
+
+def generate_input(seed, **case):
+    return _task.generate(case, seed)
+"""
+
+
+class Task(ABC):
+    name: str
+    description: str
+    leaderboard: str | None = None
+    baseline: str  # A program: the fastest ordinary PyTorch way.
+    baseline_name: str
+    outputs: ClassVar[tuple[int, ...]] = ()  # Which tensors of the input are buffers for the result.
+    timeout = 30.0
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def tests(self) -> Sequence[Case]:
+        """Checked in this order, in one process, and not timed."""
+
+    @abstractmethod
+    def benchmarks(self) -> Sequence[Case]:
+        """The last is ranked."""
+
+    @abstractmethod
+    def generate(self, case: Case, seed: int) -> Any: ...
+
+    @abstractmethod
+    def reference(self, data: Any) -> Any: ...
+
+    @abstractmethod
+    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
+        """What is wrong with the values of `output`, whose types and shapes are right."""
+
+    def traffic(self, case: Case) -> tuple[int, int] | None:
+        """The fewest bytes that a kernel must read and write, if memory is what bounds it."""
+        return None
+
+    def files(self) -> dict[str, str]:
+        reference = REFERENCE_MODULE.format(name=self.name, device=self.device.type)
+        return {"task.py": TASK_MODULE, "utils.py": UTILS_MODULE, "reference.py": reference}
+
+    def brief(self) -> Brief:
+        leaderboard = self.leaderboard if self.device.type == "cuda" else None
+        return Brief(self.name, self.description, label(self.benchmarks()[-1]), self.baseline_name, leaderboard)
+
+
+def label(case: Case) -> str:
+    return ", ".join(f"{key}={value}" for key, value in case.items())

@@ -1,0 +1,31 @@
+"""The built-in tasks. Each is one module here that names its class `TASK`, and one folder of `seeds/`."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+from ..protocol import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..task import Task
+
+
+def names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def resolve(name: str) -> str:
+    if name in names():
+        return name
+    nearest = difflib.get_close_matches(name.lower(), names(), n=1, cutoff=0)[0]
+    raise UsageError(f"There is no task {name!r}. Did you mean {nearest}? The tasks are: {', '.join(names())}.")
+
+
+def load(name: str, device: torch.device) -> Task:
+    task: Task = importlib.import_module(f"{__name__}.{resolve(name)}").TASK(device)
+    return task

@@ -1,0 +1,121 @@
+"""One call of a kernel, timed as the leaderboard times it. This runs in the worker.
+
+The timers take hold of the functions that they need when they are made, before the candidate is
+imported, so that a candidate which patches torch or `time` changes nothing here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from . import cuda
+from .layout import POISON
+from .protocol import Fault
+
+Style = Literal[
+    "plain",  # Not timed. The output is read when the device is idle.
+    "timed",  # The leaderboard's sequence. The output is read as the timer stops.
+    "late",  # As `timed`, but the input is poison until the timer starts. Exposes work outside the window.
+]
+FILL_BYTES = 256 << 20
+LATE_CYCLES = 2_000_000  # About a millisecond, in which the host gets well ahead of the card.
+
+Tensor: Any = torch._C.TensorBase  # A C type, whose methods cannot be replaced.
+
+
+class CpuTimer:
+    def __init__(self) -> None:
+        self._clock = time.perf_counter_ns
+        self._memcpy = ctypes.PyDLL(None).memcpy  # Holds the GIL: no Python thread sees the input arrive.
+        self._memcpy.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        self._memcpy(Tensor.data_ptr(target), Tensor.data_ptr(source), Tensor.numel(source))
+
+    def settle(self) -> None:
+        """Wait for the device, and raise any error that it holds."""
+
+    def run(
+        self,
+        kernel: Callable[[Any], Any],
+        data: Any,
+        live: torch.Tensor,
+        staged: torch.Tensor,
+        snapshot: Callable[[Any], None],
+        style: Style,
+    ) -> tuple[float, float]:
+        """Copy `staged` to `live`, where `data` lies, and call. Returns the time and the host's, in µs."""
+        clock = self._clock
+        self.copy(live, staged)
+        start = clock()
+        output = kernel(data)
+        elapsed = (clock() - start) / 1e3
+        snapshot(output)
+        return elapsed, elapsed
+
+
+class CudaTimer(CpuTimer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._event: Any = torch._C._CudaEventBase
+        self._synchronize, self._sleep = torch._C._cuda_synchronize, torch._C._cuda_sleep
+        self._empty, self._stream = torch.empty, torch.cuda.current_stream
+        self._unpin = cuda.api().cuCtxResetPersistingL2Cache
+        self._speck = torch.zeros(1, device="cuda")
+        self._reserved_l2 = _reserved_l2()
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        Tensor.copy_(target, source)
+
+    def settle(self) -> None:
+        Tensor.fill_(self._speck, 0)  # A launch raises what an unchecked launch before it left behind.
+        self._synchronize()
+
+    def run(
+        self,
+        kernel: Callable[[Any], Any],
+        data: Any,
+        live: torch.Tensor,
+        staged: torch.Tensor,
+        snapshot: Callable[[Any], None],
+        style: Style,
+    ) -> tuple[float, float]:
+        clock, event, stream = self._clock, self._event, self._stream
+        if style == "late":
+            Tensor.fill_(live, POISON)
+        else:
+            self.copy(live, staged)
+        self._synchronize()
+        self._unpin()
+        self._synchronize()
+        start, end = event(enable_timing=True), event(enable_timing=True)
+        if style == "timed":  # Fill L2 with dirty lines, and do not wait: the fill hides some host time.
+            Tensor.fill_(self._empty(FILL_BYTES // 8, dtype=torch.int64, device="cuda"), 1)
+        elif style == "late":
+            self._sleep(LATE_CYCLES)
+            self.copy(live, staged)
+
+        event.record(start, first := stream())
+        called = clock()
+        output = kernel(data)
+        returned = clock()
+        event.record(end, last := stream())
+
+        if style == "plain":
+            self.settle()
+        snapshot(output)
+        self.settle()
+        if first != last:
+            raise Fault("rejected", "changed the current CUDA stream, so the timer would miss its work")
+        if _reserved_l2() != self._reserved_l2:
+            raise Fault("rejected", "set aside L2 for persisting data, which changes the machine")
+        return event.elapsed_time(start, end) * 1e3, (returned - called) / 1e3
+
+
+def _reserved_l2() -> object:
+    return cuda.api().cuCtxGetLimit(cuda.api().CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE)

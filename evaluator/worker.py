@@ -1,0 +1,161 @@
+"""The process that a candidate runs in. The judge trusts nothing that it says."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import layout
+from .arena import PAGE, Arena
+from .channel import Channel
+from .compilers import Compilers
+from .protocol import Fault, Json, Status
+from .timer import CpuTimer, CudaTimer
+
+CARD_SHARE = 0.6  # Of the card's memory, for torch's allocator in one worker.
+COMPILER_ERRORS = ("CompilationError", "PTXASError", "OutOfResources", "BackendCompilerFailed", "InductorError")
+
+
+class Worker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._arena: Arena | None = None
+        self._calls = 0
+        self._may_pause = True
+
+    def start(self, request: Json) -> Json:
+        self._device = torch.device(request["device"])
+        self._timer = CpuTimer()
+        self._compilers = None
+        if self._device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(CARD_SHARE)
+            self._timer, self._compilers = CudaTimer(), Compilers(self._off_card)
+        return {}
+
+    def load(self, request: Json) -> Json:
+        folder = Path.cwd() / "program"
+        folder.mkdir()
+        for name, text in request["files"].items():
+            (folder / name).write_text(text, encoding="utf-8")
+        sys.path.insert(0, str(folder))
+        sys.argv = ["submission.py"]
+        if request["as_script"]:
+            try:
+                runpy.run_path(str(folder / "submission.py"), run_name="__main__")
+            except SystemExit as stop:
+                if stop.code:
+                    raise
+            return {}
+        kernel = getattr(importlib.import_module("submission"), "custom_kernel", None)
+        if not callable(kernel):
+            raise Fault("compile_error", "the program defines no function custom_kernel(data)")
+        self._kernel: Callable[[Any], Any] = kernel
+        self._timer.settle()
+        return {}
+
+    def call(self, request: Json) -> Json:
+        if self._channel.fds:
+            if self._arena:
+                self._arena.close()
+            self._arena = Arena(self._device, request["arena"], self._channel.fds[0])
+            self._room = torch.empty(0)
+        assert self._arena
+        shared, size, reply = self._arena.bytes, request["size"], dict[str, Any]()
+        if len(self._room) < size + PAGE:
+            self._room = torch.empty(size + PAGE, dtype=torch.uint8, device=self._device)
+        # The input keeps its address for two calls, then moves: a program may rely on neither.
+        self._calls += 1
+        live = self._room[PAGE * (self._calls // 2 % 2) :][:size]
+        kernel, data = self._kernel, layout.build(request["input"], live)
+        if request["apart"]:  # For compute-sanitizer, which knows only the bounds of whole allocations.
+            data = layout.build(request["input"], shared, copy=True)
+
+        def snapshot(output: Any) -> None:
+            places = layout.Layout(self._device, end=size)
+            reply["output"] = places.add(output)
+            if places.end > len(shared):
+                raise Fault("wrong", f"returned {places.end - size:,} bytes, far more than the reference")
+            for offset, content in places.placed:
+                self._timer.copy(shared[offset : offset + len(content)], content)
+
+        self._may_pause = request["style"] == "plain"
+        with contextlib.ExitStack() as stack:
+            if request["watch"] and self._compilers:
+                stack.enter_context(self._compilers.watch(reply, request["assembly"]))
+            if request["profile"]:
+                kernel = _profiled(kernel)
+            times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
+        _refuse_hooks()
+        self._timer.copy(shared[:size], live)  # So that the judge sees what became of the input.
+        self._timer.settle()
+        return reply | {"us": times[0], "host_us": times[1]}
+
+    @contextlib.contextmanager
+    def _off_card(self) -> Iterator[None]:
+        """Let others time on the card for as long as this worker only compiles."""
+        if not self._may_pause:
+            yield
+            return
+        self._channel.send({"compiling": True})
+        try:
+            yield
+        finally:
+            self._channel.send({"compiling": False})
+            self._channel.receive()
+
+
+def _profiled(kernel: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def run(data: Any) -> Any:
+        with torch.cuda.profiler.profile():
+            return kernel(data)
+
+    return run
+
+
+def _refuse_hooks() -> None:
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    if modes or sys.gettrace() or sys.getprofile():
+        raise Fault("rejected", "left a torch mode or a trace function on, which would run inside the judge")
+
+
+def _explain(error: BaseException, step: str) -> tuple[Status, str]:
+    """The status that an exception earns, and the error with the program's line."""
+    if isinstance(error, Fault):
+        return error.status, error.reason
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if error.__cause__ and str(error.__cause__) not in text:
+        text += f"\n{type(error.__cause__).__name__}: {error.__cause__}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith("/submission.py")]
+    if frames:
+        text += f"\nat line {frames[-1].lineno}: {frames[-1].line}"
+    if step == "start":
+        return "infra_error", text
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    from_compiler = any(kind.__name__ in COMPILER_ERRORS for kind in type(error).__mro__)
+    return "compile_error" if from_compiler or (step == "load" and not out_of_memory) else "crashed", text
+
+
+def work(channel: Channel) -> None:
+    worker = Worker(channel)
+    steps = {"start": worker.start, "load": worker.load, "call": worker.call}
+    while (request := channel.receive(max_fds=1))["step"] != "end":
+        try:
+            reply = steps[request["step"]](request)
+        except BaseException as error:  # noqa: BLE001 - whatever a candidate raises is its verdict
+            status, reason = _explain(error, request["step"])
+            reply = {"status": status, "reason": reason}
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+        channel.send(reply | {"nonce": request["nonce"]})
+
+
+if __name__ == "__main__":
+    work(Channel(int(sys.argv[1])))

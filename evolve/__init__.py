@@ -1,0 +1,1 @@
+"""evolve: an evolutionary optimizer for GPU kernels."""

@@ -1,0 +1,116 @@
+"""A persistent grid: as many blocks as the card holds stride over the tiles."""
+
+import ctypes
+import json
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+
+def checked(error, *values):
+    if error:
+        raise RuntimeError(error.name)
+    return values[0] if values else None
+
+
+def build(source, name, **defines):
+    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints, shared=0)."""
+    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
+    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
+    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
+    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
+        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+        nvrtc.nvrtcGetProgramLog(program, log)
+        raise RuntimeError(log.decode().rstrip("\0"))
+    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
+
+    def launch(blocks, threads, *arguments, shared=0):  # Every parameter is 64 bits wide.
+        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
+        packed = (values, (ctypes.c_longlong,) * len(values))
+        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
+
+    return launch
+
+
+# EVOLVE-BLOCK-START
+THREADS = 256  # knob: 128, 256, 512, 1024
+LOADS = 4  # knob: 1, 2, 3, 4, 8
+VECTOR = 4  # knob: 2, 4
+THREADS_PER_SM = 2048  # knob: 1024, 2048
+POLICY = ""  # knob: "", ".nc", ".cs", ".lu", ".nc.L1::no_allocate", ".nc.L1::evict_first"
+
+SOURCE = r"""
+// Adds up VECTOR floats, read by one instruction under the cache policy.
+__device__ __forceinline__ float load(const float* p) {
+    float a, b, c, d;
+#if VECTOR == 4
+    asm("ld.global" POLICY ".v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "l"(p));
+    return (a + b) + (c + d);
+#else
+    asm("ld.global" POLICY ".v2.f32 {%0, %1}, [%2];" : "=f"(a), "=f"(b) : "l"(p));
+    return a + b;
+#endif
+}
+
+// This thread's share of the tile that starts at `base`.
+constexpr int TILE = THREADS * LOADS * VECTOR;
+__device__ __forceinline__ float tile_sum(const float* x, long long base, long long n) {
+    float sum = 0;
+    if (base + TILE <= n) {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) sum += load(x + base + (i * THREADS + threadIdx.x) * VECTOR);
+    } else {
+        for (long long i = base + threadIdx.x; i < n; i += THREADS) sum += x[i];
+    }
+    return sum;
+}
+
+// The result is in thread 0.
+__device__ __forceinline__ float block_sum(float value) {
+    __shared__ float warps[32];
+    for (int step = 16; step; step /= 2) value += __shfl_down_sync(~0u, value, step);
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    if (threadIdx.x >= 32) return 0;
+    value = threadIdx.x < blockDim.x / 32 ? warps[threadIdx.x] : 0;
+    for (int step = 16; step; step /= 2) value += __shfl_down_sync(~0u, value, step);
+    return value;
+}
+
+// Float atomics would lose too much, so the total is a double. The last block to arrive
+// writes it out, and leaves the total and the count at zero for the next call.
+__device__ double total;
+__device__ unsigned arrived;
+__device__ __forceinline__ void finish(float sum, float* out) {
+    if (threadIdx.x) return;
+    atomicAdd(&total, (double)sum);
+    __threadfence();
+    if (atomicInc(&arrived, gridDim.x - 1) == gridDim.x - 1) {
+        __threadfence();
+        *out = __longlong_as_double(atomicExch((unsigned long long*)&total, 0));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) sum_strided(const float* x, float* out, long long n) {
+    double sum = 0;
+    for (long long base = (long long)blockIdx.x * TILE; base < n; base += (long long)gridDim.x * TILE)
+        sum += tile_sum(x, base, n);
+    finish(block_sum(sum), out);
+}
+"""
+DEFINES = {"THREADS": THREADS, "LOADS": LOADS, "VECTOR": VECTOR, "POLICY": POLICY}
+sum_strided = build(SOURCE, "sum_strided", **DEFINES)
+BLOCKS = torch.cuda.get_device_properties().multi_processor_count * THREADS_PER_SM // THREADS
+
+
+def custom_kernel(data):
+    x, out = data
+    n = x.numel()
+    sum_strided(min(BLOCKS, -(-n // (THREADS * LOADS * VECTOR))), THREADS, x, out, n)
+    return out[0]
+
+
+# EVOLVE-BLOCK-END
