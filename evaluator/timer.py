@@ -92,6 +92,9 @@ class CudaTimer(CpuTimer):
             self.copy(live, staged)
         self._synchronize()
         self._unpin()
+        # In the leaderboard's harness, the code that launches and records has just run, and is in the cache.
+        Tensor.fill_(self._empty(1, dtype=torch.int64, device="cuda"), 1)
+        event.record(event(enable_timing=True), stream())
         self._synchronize()
         start, end = event(enable_timing=True), event(enable_timing=True)
         if style == "timed":  # Fill L2 with dirty lines, and do not wait: the fill hides some host time.

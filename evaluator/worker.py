@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import runpy
+import select
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +23,7 @@ from .compilers import Compilers
 from .protocol import Fault, Json, Status
 from .timer import CpuTimer, CudaTimer
 
+SPIN_SECONDS = 0.1
 CARD_SHARE = 0.6  # Of the card's memory, for torch's allocator in one worker.
 COMPILER_ERRORS = ("CompilationError", "PTXASError", "OutOfResources", "BackendCompilerFailed", "InductorError")
 
@@ -143,6 +147,13 @@ def _explain(error: BaseException, step: str) -> tuple[Status, str]:
     return "compile_error" if from_compiler or (step == "load" and not out_of_memory) else "crashed", text
 
 
+def _spin(channel: Channel) -> None:
+    """Wait awake, as the leaderboard's harness does. A core that has slept runs host code at half speed."""
+    deadline = time.monotonic() + SPIN_SECONDS
+    while time.monotonic() < deadline and not select.select([channel], [], [], 0)[0]:
+        os.sched_yield()
+
+
 def work(channel: Channel) -> None:
     worker = Worker(channel)
     steps = {"start": worker.start, "load": worker.load, "call": worker.call}
@@ -155,6 +166,8 @@ def work(channel: Channel) -> None:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
         channel.send(reply | {"nonce": request["nonce"]})
+        if request.get("style") in ("timed", "late") and torch.cuda.is_initialized():
+            _spin(channel)
 
 
 if __name__ == "__main__":

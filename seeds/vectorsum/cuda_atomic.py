@@ -13,8 +13,8 @@ def checked(error, *values):
     return values[0] if values else None
 
 
-def build(source, name, **defines):
-    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints, shared=0)."""
+def build(source, name, shared=0, **defines):
+    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints)."""
     torch.zeros(1, device="cuda")  # Makes torch's context the current one.
     target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
     source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
@@ -26,8 +26,11 @@ def build(source, name, **defines):
     cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
     nvrtc.nvrtcGetCUBIN(program, cubin)
     function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
+    if shared:
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(*driver.cuFuncSetAttribute(function, limit, shared))
 
-    def launch(blocks, threads, *arguments, shared=0):  # Every parameter is 64 bits wide.
+    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
         values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
         packed = (values, (ctypes.c_longlong,) * len(values))
         checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
@@ -39,7 +42,8 @@ def build(source, name, **defines):
 THREADS = 256  # knob: 128, 256, 512, 1024
 LOADS = 4  # knob: 1, 2, 3, 4, 8
 VECTOR = 4  # knob: 2, 4
-POLICY = ""  # knob: "", ".nc", ".cs", ".lu", ".nc.L1::no_allocate", ".nc.L1::evict_first"
+WINDOW_KB = 256  # knob: 32, 40, 48, 64, 256
+POLICY = ""  # knob: "", ".nc", ".cs", ".nc.L1::no_allocate"
 
 SOURCE = r"""
 // Adds up VECTOR floats, read by one instruction under the cache policy.
@@ -98,7 +102,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_tiles(const float* x, 
 }
 """
 DEFINES = {"THREADS": THREADS, "LOADS": LOADS, "VECTOR": VECTOR, "POLICY": POLICY}
-sum_tiles = build(SOURCE, "sum_tiles", **DEFINES)
+
+# Shared memory that goes unused caps the blocks on an SM, and so the bytes in flight, at WINDOW_KB.
+RESIDENT = max(1, WINDOW_KB * 256 // (THREADS * LOADS * VECTOR))
+SHARED = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // (RESIDENT + 1) - 512
+SHARED *= WINDOW_KB < 256 and RESIDENT * THREADS < 2048
+sum_tiles = build(SOURCE, "sum_tiles", SHARED, **DEFINES)
 
 
 def custom_kernel(data):

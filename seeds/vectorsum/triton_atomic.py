@@ -12,8 +12,13 @@ POLICY = ""  # knob: "", "evict_first"
 
 @triton.jit
 def load_tile(x, tile, n, BLOCK: tl.constexpr, POLICY: tl.constexpr):
-    offsets = tile.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    return tl.load(x + offsets, mask=offsets < n, other=0.0, eviction_policy=POLICY)
+    start = tile.to(tl.int64) * BLOCK
+    offsets = tl.arange(0, BLOCK)
+    if start + BLOCK <= n:  # Without a mask, the loads are 16 bytes wide whatever n is.
+        values = tl.load(x + start + offsets, eviction_policy=POLICY)
+    else:
+        values = tl.load(x + start + offsets, mask=offsets < (n - start).to(tl.int32), other=0.0)
+    return values
 
 
 @triton.jit
@@ -26,19 +31,23 @@ def finish(value, total, arrived, out):
         tl.store(arrived, 0)
 
 
-@triton.jit
-def sum_tiles(x, out, total, arrived, n, BLOCK: tl.constexpr, POLICY: tl.constexpr):
+@triton.jit(do_not_specialize=["n"])
+def sum_tiles(x, out, total, arrived, n: tl.int64, BLOCK: tl.constexpr, POLICY: tl.constexpr):
     finish(tl.sum(load_tile(x, tl.program_id(0), n, BLOCK, POLICY)), total, arrived, out)
 
 
 TOTAL = torch.zeros(1, dtype=torch.float64, device="cuda")
 ARRIVED = torch.zeros(1, dtype=torch.int32, device="cuda")
 
+# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+F32 = torch.float32
+KERNEL = sum_tiles.warmup(F32, F32, TOTAL, ARRIVED, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
+
 
 def custom_kernel(data):
     x, out = data
     n = x.numel()
-    sum_tiles[(-(-n // BLOCK),)](x, out, TOTAL, ARRIVED, n, BLOCK, POLICY, num_warps=WARPS)
+    KERNEL[-(-n // BLOCK), 1, 1](x, out, TOTAL, ARRIVED, n, BLOCK, POLICY)
     return out[0]
 
 

@@ -13,8 +13,13 @@ PROGRAMS_PER_SM = 4  # knob: 1, 2, 4, 8
 
 @triton.jit
 def load_tile(x, tile, n, BLOCK: tl.constexpr, POLICY: tl.constexpr):
-    offsets = tile.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    return tl.load(x + offsets, mask=offsets < n, other=0.0, eviction_policy=POLICY)
+    start = tile.to(tl.int64) * BLOCK
+    offsets = tl.arange(0, BLOCK)
+    if start + BLOCK <= n:  # Without a mask, the loads are 16 bytes wide whatever n is.
+        values = tl.load(x + start + offsets, eviction_policy=POLICY)
+    else:
+        values = tl.load(x + start + offsets, mask=offsets < (n - start).to(tl.int32), other=0.0)
+    return values
 
 
 @triton.jit
@@ -27,8 +32,8 @@ def finish(value, total, arrived, out):
         tl.store(arrived, 0)
 
 
-@triton.jit
-def sum_strided(x, out, total, arrived, n, BLOCK: tl.constexpr, POLICY: tl.constexpr):
+@triton.jit(do_not_specialize=["n"])
+def sum_strided(x, out, total, arrived, n: tl.int64, BLOCK: tl.constexpr, POLICY: tl.constexpr):
     sums = tl.zeros([BLOCK], tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(n, BLOCK), tl.num_programs(0)):
         sums += load_tile(x, tile, n, BLOCK, POLICY)
@@ -39,11 +44,15 @@ TOTAL = torch.zeros(1, dtype=torch.float64, device="cuda")
 ARRIVED = torch.zeros(1, dtype=torch.int32, device="cuda")
 PROGRAMS = torch.cuda.get_device_properties().multi_processor_count * PROGRAMS_PER_SM
 
+# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+F32 = torch.float32
+KERNEL = sum_strided.warmup(F32, F32, TOTAL, ARRIVED, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
+
 
 def custom_kernel(data):
     x, out = data
     n = x.numel()
-    sum_strided[(min(PROGRAMS, -(-n // BLOCK)),)](x, out, TOTAL, ARRIVED, n, BLOCK, POLICY, num_warps=WARPS)
+    KERNEL[min(PROGRAMS, -(-n // BLOCK)), 1, 1](x, out, TOTAL, ARRIVED, n, BLOCK, POLICY)
     return out[0]
 
 

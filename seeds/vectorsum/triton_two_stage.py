@@ -1,5 +1,6 @@
 """Two stages: each program writes a partial sum, and one program adds those up."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -10,10 +11,19 @@ POLICY = ""  # knob: "", "evict_first"
 
 
 @triton.jit
-def sum_tiles(x, partials, n, BLOCK: tl.constexpr, POLICY: tl.constexpr):
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + offsets, mask=offsets < n, other=0.0, eviction_policy=POLICY)
-    tl.store(partials + tl.program_id(0), tl.sum(values))
+def load_tile(x, tile, n, BLOCK: tl.constexpr, POLICY: tl.constexpr):
+    start = tile.to(tl.int64) * BLOCK
+    offsets = tl.arange(0, BLOCK)
+    if start + BLOCK <= n:  # Without a mask, the loads are 16 bytes wide whatever n is.
+        values = tl.load(x + start + offsets, eviction_policy=POLICY)
+    else:
+        values = tl.load(x + start + offsets, mask=offsets < (n - start).to(tl.int32), other=0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["n"])
+def sum_tiles(x, partials, n: tl.int64, BLOCK: tl.constexpr, POLICY: tl.constexpr):
+    tl.store(partials + tl.program_id(0), tl.sum(load_tile(x, tl.program_id(0), n, BLOCK, POLICY)))
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -25,13 +35,19 @@ def sum_partials(partials, out, n, BLOCK: tl.constexpr):
     tl.store(out, tl.sum(sums))
 
 
+# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+F32 = torch.float32
+FIRST = sum_tiles.warmup(F32, F32, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
+SECOND = sum_partials.warmup(F32, F32, 0, 8192, num_warps=16, grid=(1,))
+
+
 def custom_kernel(data):
     x, out = data
     n = x.numel()
     tiles = -(-n // BLOCK)
     partials = x.new_empty(tiles)
-    sum_tiles[(tiles,)](x, partials, n, BLOCK, POLICY, num_warps=WARPS)
-    sum_partials[(1,)](partials, out, tiles, 8192, num_warps=16)
+    FIRST[tiles, 1, 1](x, partials, n, BLOCK, POLICY)
+    SECOND[1, 1, 1](partials, out, tiles, 8192)
     return out[0]
 
 
