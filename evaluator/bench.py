@@ -55,7 +55,9 @@ class Bench:
         entrant = Entrant(source, station.task, self.turn, self._timeout(source) * slowdown)
         station.entrants.add(entrant)
         try:
-            entrant.start(station.forks, f"{station.machine.name} {station.machine.versions}", wrapper, script)
+            entrant.start(
+                station.forks, f"{station.machine.name} {station.machine.versions}", wrapper, script
+            )
             yield entrant
         finally:
             entrant.close()
@@ -66,4 +68,8 @@ class Bench:
         if self.job.timeout and source != task.baseline:
             return self.job.timeout
         tunes_itself = re.search(r"torch\.compile|autotune", source)
-        return task.timeout + BUILD_SECONDS * builds.builds_extension(source) + TUNING_SECONDS * bool(tunes_itself)
+        return (
+            task.timeout
+            + BUILD_SECONDS * builds.builds_extension(source)
+            + TUNING_SECONDS * bool(tunes_itself)
+        )

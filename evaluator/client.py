@@ -25,7 +25,9 @@ class Evaluator:
     def __init__(self, task: str, card: Card, hidden: Sequence[Path] = ()) -> None:
         """Candidates cannot see the `hidden` folders, the home folder or the working directory."""
         if sys.platform != "linux":
-            raise UsageError("Kernels are evaluated on Linux only. Here, use --queue-only, `propose` and `show`.")
+            raise UsageError(
+                "Kernels are evaluated on Linux only. Here, use --queue-only, `propose` and `show`."
+            )
         from .sandbox import view
 
         self._channel, far = Channel.pair()

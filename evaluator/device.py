@@ -68,7 +68,9 @@ def find(wanted: str) -> Card:
             return card
     found = ", ".join(card.name for card in present) or "no NVIDIA GPU"
     remedy = f"--gpu {present[0].short_name}" if present else "--gpu cpu"
-    raise UsageError(f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that card.")
+    raise UsageError(
+        f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that card."
+    )
 
 
 @dataclass(frozen=True)

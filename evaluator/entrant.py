@@ -49,7 +49,9 @@ class Entrant:
         self._arena: Arena | None = None
         self._resources = contextlib.ExitStack()
 
-    def start(self, forks: ForkServer, toolchain: str, wrapper: Sequence[str] = (), script: bool = False) -> None:
+    def start(
+        self, forks: ForkServer, toolchain: str, wrapper: Sequence[str] = (), script: bool = False
+    ) -> None:
         cache = self._resources.enter_context(builds.cache(self.source, toolchain))
         self._sandbox = forks.spawn(cache, wrapper)
         self._resources.callback(self._sandbox.end)
@@ -73,7 +75,13 @@ class Entrant:
         trial.stage(shared)
         if shared.is_cuda:
             torch.cuda.synchronize()
-        request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "arena": len(shared)}
+        request = {
+            "step": "call",
+            "style": style,
+            "input": trial.tree,
+            "size": trial.size,
+            "arena": len(shared),
+        }
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
         started = time.perf_counter()
         reply = self._ask(request, f"at {case}", fds)
@@ -99,7 +107,9 @@ class Entrant:
             if "kernels" in reply:
                 self.kernels = [_kernel(**fields) for fields in reply["kernels"]]
             if "assembly" in reply:
-                self.assembly = [{key: str(part[key]) for key in ("ptx", "cubin")} for part in reply["assembly"]]
+                self.assembly = [
+                    {key: str(part[key]) for key in ("ptx", "cubin")} for part in reply["assembly"]
+                ]
             # A copy, which the worker cannot mend while it is being checked.
             return layout.build(reply["output"], shared, copy=True), us, host_us
         except torch.OutOfMemoryError:
@@ -116,7 +126,9 @@ class Entrant:
                     self._receive()
                 channel.send({})
         except TimeoutError:
-            reason = f"not done after {self._timeout:g} s, {doing}. If it is slow and not stuck, raise --timeout"
+            reason = (
+                f"not done after {self._timeout:g} s, {doing}. If it is slow and not stuck, raise --timeout"
+            )
             raise Fault("timeout", reason) from None
         except (EOFError, ConnectionError):
             raise reasons.death(self._sandbox.end(patience=2)) from None

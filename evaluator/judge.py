@@ -39,7 +39,9 @@ class Judge:
                 with bench.enter(task.baseline) as baseline:
                     baseline.call(bench.trial(ranked), "plain")
                     samples = station.policy.compared
-                    (lane,) = race.race(bench, [baseline], ranked, lambda t: len(t) >= samples, SCREEN_SECONDS)
+                    (lane,) = race.race(
+                        bench, [baseline], ranked, lambda t: len(t) >= samples, SCREEN_SECONDS
+                    )
             except Fault as fault:
                 raise UsageError(
                     f"The baseline does not run here: {reasons.shorten(fault.reason)}\nTry `evolve doctor`."
@@ -56,7 +58,9 @@ class Judge:
                 result = steps.get(job.mode, contest)(bench)
             except Fault as fault:
                 hint = reasons.architecture_hint(job.source, station.machine.architecture)
-                reason = reasons.shorten(fault.reason) + hint * (fault.status in ("wrong", "crashed", "compile_error"))
+                reason = reasons.shorten(fault.reason) + hint * (
+                    fault.status in ("wrong", "crashed", "compile_error")
+                )
                 result = Result(fault.status, reason, baseline_us=station.machine.baseline_us)
         return replace(result, seconds=time.monotonic() - started)
 
@@ -135,7 +139,9 @@ def _run_as_script(bench: Bench) -> None:
                 pass
         except Fault as fault:
             status = "infra_error" if fault.status == "infra_error" else "rejected"
-            raise Fault(status, f"the leaderboard runs `python3 submission.py`, which fails: {fault}") from None
+            raise Fault(
+                status, f"the leaderboard runs `python3 submission.py`, which fails: {fault}"
+            ) from None
 
 
 def _enter_baseline(bench: Bench, stack: contextlib.ExitStack) -> Entrant:
@@ -152,7 +158,9 @@ def _hold_to_clock(bench: Bench, lane: Lane, baseline: Lane) -> None:
         raise Fault("infra_error", f"the baseline failed: {baseline.fault}")
     if hidden := race.hidden_us(bench, lane, baseline.lag_us):
         reported = median(lane.times)
-        raise Fault("rejected", f"it reports {reported:.0f} µs, but the judge's clock saw {hidden:.0f} µs more")
+        raise Fault(
+            "rejected", f"it reports {reported:.0f} µs, but the judge's clock saw {hidden:.0f} µs more"
+        )
 
 
 def _compare(bench: Bench, rounds: list[list[Lane]]) -> Comparison:
@@ -203,7 +211,9 @@ def _result(bench: Bench, lanes: list[Lane], baseline_us: float) -> Result:
     )
     if hidden_us and host_us > 0.6 * hidden_us:
         effect = "the excess is charged" if host_us > hidden_us else "a slower server would charge it"
-        result.warnings.append(f"host time is {host_us:.0f} µs and the L2 fill hides {hidden_us:.0f}: {effect}")
+        result.warnings.append(
+            f"host time is {host_us:.0f} µs and the L2 fill hides {hidden_us:.0f}: {effect}"
+        )
     written = next(filter(None, (lane.entrant.wrote_input for lane in lanes)), None)
     if written and not bench.job.allow_input_writes:
         reason = f"writes into its input (at {written}); --allow-input-writes lets it rank"

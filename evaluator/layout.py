@@ -47,7 +47,9 @@ class Layout:
         if _span(tensor.shape, tensor.stride()) > tensor.numel():
             tensor = tensor.contiguous()
         start, size = tensor.storage_offset(), _span(tensor.shape, tensor.stride())
-        content = _view(tensor.untyped_storage(), torch.uint8, start * tensor.itemsize, size * tensor.itemsize)
+        content = _view(
+            tensor.untyped_storage(), torch.uint8, start * tensor.itemsize, size * tensor.itemsize
+        )
         offset = self.end
         self.placed.append((offset, content))
         self.end += -(-len(content) // ALIGNMENT) * ALIGNMENT + GUARD_BYTES
@@ -69,7 +71,9 @@ def build(tree: Any, buffer: torch.Tensor, copy: bool = False) -> Any:
     if not 0 <= start <= start + size * dtype.itemsize <= len(buffer):
         raise ValueError("a tensor outside the buffer")
     start += int(buffer.storage_offset())
-    storage = buffer.untyped_storage()[start : start + size * dtype.itemsize]  # So it looks freshly allocated.
+    storage = buffer.untyped_storage()[
+        start : start + size * dtype.itemsize
+    ]  # So it looks freshly allocated.
     tensor = _view(storage, dtype, 0, size).as_strided(shape, stride)
     return tensor.clone() if copy else tensor
 

@@ -36,7 +36,11 @@ class Lane:
 
 
 def race(
-    bench: Bench, entrants: Sequence[Entrant], case: Case, enough: Callable[[list[float]], bool], seconds: float
+    bench: Bench,
+    entrants: Sequence[Entrant],
+    case: Case,
+    enough: Callable[[list[float]], bool],
+    seconds: float,
 ) -> list[Lane]:
     """Sample until the first entrant's times are `enough`, or `seconds` are spent.
 
@@ -53,7 +57,11 @@ def race(
 
 
 def _sample(
-    bench: Bench, entrants: Sequence[Entrant], case: Case, enough: Callable[[list[float]], bool], deadline: float
+    bench: Bench,
+    entrants: Sequence[Entrant],
+    case: Case,
+    enough: Callable[[list[float]], bool],
+    deadline: float,
 ) -> list[Lane]:
     lanes, chance = [Lane(entrant) for entrant in entrants], random.SystemRandom()
     first, on_card = lanes[0], bench.station.card != device.CPU

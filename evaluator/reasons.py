@@ -18,7 +18,9 @@ ERROR_LINE = re.compile(r"\berror\b", re.IGNORECASE)
 def shorten(text: str) -> str:
     """Without advice that does not apply; if still too long, from the first error on."""
     text = re.sub(r"/[\w./-]*/(?=submission\.py|cuda\.cu|main\.cpp)", "", text)
-    lines = [line[:300] for line in text.encode(errors="replace").decode().splitlines() if not NOISE.search(line)]
+    lines = [
+        line[:300] for line in text.encode(errors="replace").decode().splitlines() if not NOISE.search(line)
+    ]
     if sum(map(len, lines)) > MAX_CHARACTERS:
         first = next((i for i, line in enumerate(lines) if i and ERROR_LINE.search(line)), 1)
         lines = lines[:1] + lines[first:]
@@ -29,7 +31,9 @@ def with_compiler_output(reason: str, output: str) -> str:
     """A build that prints its errors raises only that it failed."""
     lines = [line for line in output.splitlines() if not NOISE.search(line)]
     first = next((i for i, line in enumerate(lines) if ERROR_LINE.search(line)), None)
-    return reason if first is None or lines[first] in reason else "\n".join([reason, *lines[first : first + 12]])
+    return (
+        reason if first is None or lines[first] in reason else "\n".join([reason, *lines[first : first + 12]])
+    )
 
 
 def death(report: Json) -> Fault:
@@ -52,4 +56,6 @@ def architecture_hint(source: str, architecture: str | None) -> str:
     named = sorted({f"sm_{number}" for number in re.findall(r"\b(?:sm|compute)_(\d+)", source)})
     if not named or not architecture or not architecture.startswith("sm_") or architecture in named:
         return ""
-    return f"\nThe program names {', '.join(named)}, and this card is {architecture}: build for {architecture}."
+    return (
+        f"\nThe program names {', '.join(named)}, and this card is {architecture}: build for {architecture}."
+    )

@@ -32,10 +32,14 @@ def start(channel: Channel) -> Judge:
     setup = channel.receive()
     card = Card(**setup["card"])
     if card != CPU and not torch.cuda.is_available():
-        raise UsageError(f"torch {torch.__version__} cannot use the {card.name}. Install a CUDA build of torch.")
+        raise UsageError(
+            f"torch {torch.__version__} cannot use the {card.name}. Install a CUDA build of torch."
+        )
     warm_up = warm_up_for_gpu if card != CPU else lambda: None
     forks = ForkServer(worker.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
-    torch.set_num_threads(1)  # Idle threads of the judge would spin on the cores that a candidate is timed on.
+    torch.set_num_threads(
+        1
+    )  # Idle threads of the judge would spin on the cores that a candidate is timed on.
     _keep_freed_memory()
     return Judge(card, tasks.load(setup["task"], torch.device("cpu" if card == CPU else "cuda")), forks)
 

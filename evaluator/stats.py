@@ -58,7 +58,9 @@ def compare(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]], 
     mine, rival = (estimate([t for part in side for t in part], policy) for side in (ours, theirs))
     gain = 1 - mine.mean / rival.mean
     error = policy.margin + 3 * math.hypot(mine.standard_error, rival.standard_error) / rival.mean
-    gains = [1 - estimate(a, policy).mean / estimate(b, policy).mean for a, b in zip(ours, theirs, strict=True)]
+    gains = [
+        1 - estimate(a, policy).mean / estimate(b, policy).mean for a, b in zip(ours, theirs, strict=True)
+    ]
     verdict: Verdict = "too_close"
     if gain > error and min(gains) > policy.margin:
         verdict = "faster"

@@ -68,7 +68,9 @@ class Task(ABC):
 
     def brief(self) -> Brief:
         leaderboard = self.leaderboard if self.device.type == "cuda" else None
-        return Brief(self.name, self.description, label(self.benchmarks()[-1]), self.baseline_name, leaderboard)
+        return Brief(
+            self.name, self.description, label(self.benchmarks()[-1]), self.baseline_name, leaderboard
+        )
 
 
 def label(case: Case) -> str:

@@ -23,7 +23,9 @@ class Trial:
         self.arena_size = inputs.end + 2 * answer.end + (1 << 16)  # Room to see a wrong dtype or shape.
         self._inputs = [place for index, place in enumerate(inputs.placed) if index not in task.outputs]
         starts = [offset for offset, _ in inputs.placed] + [inputs.end]
-        self._guards = [(at + len(part), end) for (at, part), end in zip(inputs.placed, starts[1:], strict=True)]
+        self._guards = [
+            (at + len(part), end) for (at, part), end in zip(inputs.placed, starts[1:], strict=True)
+        ]
 
     def stage(self, arena: torch.Tensor) -> None:
         """Write the input, with poison in the output buffers and all round."""

@@ -25,7 +25,13 @@ from .timer import CpuTimer, CudaTimer
 
 SPIN_SECONDS = 0.1
 CARD_SHARE = 0.6  # Of the card's memory, for torch's allocator in one worker.
-COMPILER_ERRORS = ("CompilationError", "PTXASError", "OutOfResources", "BackendCompilerFailed", "InductorError")
+COMPILER_ERRORS = (
+    "CompilationError",
+    "PTXASError",
+    "OutOfResources",
+    "BackendCompilerFailed",
+    "InductorError",
+)
 
 
 class Worker:

@@ -23,7 +23,9 @@ def resolve(name: str) -> str:
     if name in names():
         return name
     nearest = difflib.get_close_matches(name.lower(), names(), n=1, cutoff=0)[0]
-    raise UsageError(f"There is no task {name!r}. Did you mean {nearest}? The tasks are: {', '.join(names())}.")
+    raise UsageError(
+        f"There is no task {name!r}. Did you mean {nearest}? The tasks are: {', '.join(names())}."
+    )
 
 
 def load(name: str, device: torch.device) -> Task:

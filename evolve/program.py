@@ -1,0 +1,99 @@
+"""A program as text: its knobs, and the digests that tell two programs, or two structures, apart."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from .evaluator.protocol import UsageError
+
+MAX_BYTES = 2_000_000
+Value = bool | int | float | str | None
+KNOB = re.compile(
+    r"^(?P<name>[A-Za-z_]\w*)[ \t]*(?::[^=\n]+)?=[ \t]*(?P<value>[^\n]+?)[ \t]*#[ \t]*knob:(?P<choices>.*)$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Knob:
+    value: Value
+    choices: tuple[Value, ...]  # The value is among them.
+
+
+def knobs(source: str) -> dict[str, Knob]:
+    """A line that only looks like a knob is an ordinary line."""
+    return {line["name"]: knob for line in KNOB.finditer(source) if (knob := _knob(line))}
+
+
+def settings(source: str) -> dict[str, Value]:
+    return {name: knob.value for name, knob in knobs(source).items()}
+
+
+def with_knobs(source: str, values: Mapping[str, Value]) -> str:
+    def turn(line: re.Match[str]) -> str:
+        knob = _knob(line)
+        if not knob or (value := values.get(line["name"], knob.value)) == knob.value:
+            return line[0]
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+        return source[line.start() : line.start("value")] + text + source[line.end("value") : line.end()]
+
+    return KNOB.sub(turn, source)
+
+
+def digest(source: str) -> str:
+    return hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+
+
+def fingerprint(source: str) -> str:
+    """The same for two programs that differ only in comments and layout. A knob's choices are no comment."""
+    declared = {line["name"]: line["choices"].split() for line in KNOB.finditer(source)}
+    return digest(_syntax(source) + repr(declared))
+
+
+def structure(source: str) -> str:
+    """The same for two programs that differ only in how their knobs are set."""
+    return fingerprint(with_knobs(source, dict.fromkeys(knobs(source), "")))
+
+
+def read(path: Path, what: str) -> str:
+    """A user's text file, however their editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"The {what} {path} is over {MAX_BYTES:,} bytes. Check that it is the right file.")
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"The {what} {path} is not UTF-8 (at byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+def _knob(line: re.Match[str]) -> Knob | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(line["value"])
+            choices = ast.literal_eval(f"[{line['choices']}\n]")
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return None
+    if not isinstance(choices, list) or not all(isinstance(choice, Value) for choice in (value, *choices)):
+        return None
+    return Knob(value, tuple(dict.fromkeys([*choices, value])))
+
+
+def _syntax(source: str) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.dump(ast.parse(source))
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
+        return source
