@@ -137,7 +137,7 @@ class Entrant:
         if reply.get("nonce") != nonce:
             raise Fault("rejected", FORGED)
         if "status" in reply:
-            status = reply["status"] if reply["status"] in SELF_REPORTED else "crashed"
+            status: Status = reply["status"] if reply["status"] in SELF_REPORTED else "crashed"
             reason = f"{doing}: {reply.get('reason')}"
             if status == "compile_error":
                 reason = reasons.with_compiler_output(reason, self._sandbox.end().get("output", ""))

@@ -13,7 +13,7 @@ import torch
 from . import device, race, reasons, stats, tools
 from .bench import Bench, Station
 from .entrant import Entrant
-from .protocol import CaseTime, Comparison, Fault, Job, Result, UsageError
+from .protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageError
 from .race import Lane
 from .sandbox import layers
 from .sandbox.forkserver import ForkServer
@@ -138,7 +138,7 @@ def _run_as_script(bench: Bench) -> None:
             with bench.enter(job.source, script=True):
                 pass
         except Fault as fault:
-            status = "infra_error" if fault.status == "infra_error" else "rejected"
+            status: Status = "infra_error" if fault.status == "infra_error" else "rejected"
             raise Fault(
                 status, f"the leaderboard runs `python3 submission.py`, which fails: {fault}"
             ) from None

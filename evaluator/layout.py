@@ -46,7 +46,7 @@ class Layout:
         tensor = torch.Tensor.resolve_neg(torch.Tensor.resolve_conj(tensor))
         if _span(tensor.shape, tensor.stride()) > tensor.numel():
             tensor = tensor.contiguous()
-        start, size = tensor.storage_offset(), _span(tensor.shape, tensor.stride())
+        start, size = int(tensor.storage_offset()), _span(tensor.shape, tensor.stride())
         content = _view(
             tensor.untyped_storage(), torch.uint8, start * tensor.itemsize, size * tensor.itemsize
         )

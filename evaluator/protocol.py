@@ -105,7 +105,7 @@ class Result:
 
     @classmethod
     def from_json(cls, fields: Json) -> Result:
-        nested = {
+        nested: Json = {
             "cases": [CaseTime(**case) for case in fields["cases"]],
             "kernels": [Kernel(**kernel) for kernel in fields["kernels"]],
             "comparison": fields["comparison"] and Comparison(**fields["comparison"]),

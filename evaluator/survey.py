@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 from collections.abc import Callable
@@ -21,7 +22,8 @@ from .timer import FILL_BYTES
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("triton", "kernel-evolve"):
-        found |= {name: package.version for package in metadata.distributions(name=name)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
@@ -66,7 +68,7 @@ def _attribute(name: str) -> int:
 
 
 def _time_us(work: Callable[[], object], fill: torch.Tensor) -> float:
-    times = []
+    times: list[float] = []
     for _ in range(11):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         fill.fill_(1)

@@ -1,4 +1,4 @@
-"""The process that stands outside one sandbox: it holds the worker to its limits and leaves nothing behind."""
+"""The process that stands outside one sandbox: it holds the worker to its limits, and clears up after it."""
 
 from __future__ import annotations
 
