@@ -1,0 +1,75 @@
+"""The living part of the archive: islands, each a MAP-Elites grid of structures.
+
+A structure has one place, that of its fastest setting, so that its knob variants crowd nothing out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from . import features, program
+from .evaluator.protocol import Result
+from .records import Candidate, Structure
+from .store import Store
+
+ISLANDS = 4
+DEPTH = 3  # A cell keeps its runners-up, since tuning can move its elite to another cell.
+ON_ISLAND = "JOIN residents ON structure = id WHERE island = ? ORDER BY score"
+
+
+class Population:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def structure(self, name: str | None) -> Structure | None:
+        return self.store.first(Structure, "WHERE id = ?", name)
+
+    def elites(self, island: int | None = None) -> list[Structure]:
+        """The fastest of each cell, fastest first: on one island, or over all of them."""
+        if island is None:
+            everywhere = "WHERE id IN (SELECT structure FROM residents) ORDER BY score"
+            residents = self.store.select(Structure, everywhere)
+        else:
+            residents = self.store.select(Structure, ON_ISLAND, island)
+        cells: dict[str, Structure] = {}
+        for resident in residents:
+            cells.setdefault(resident.cell, resident)
+        return list(cells.values())
+
+    def update(self, name: str, result_of: Callable[[Candidate], Result]) -> None:
+        """Bring a structure up to date with its candidates."""
+        store, known = self.store, self.structure(name)
+        best = store.first(Candidate, "WHERE structure = ? AND score IS NOT NULL ORDER BY score", name)
+        if best is None:
+            store.execute("DELETE FROM structures WHERE id = ?", name)
+            return
+        assert best.digest and best.score
+        counts = "SELECT count(*), total(number > ?) FROM candidates WHERE structure = ?"
+        ((tried, stale),) = store.rows(counts, best.number, name)
+        if known and known.best == best.id:
+            untried = max(0, known.tried + known.untried - tried)
+            store.save(replace(known, score=best.score, tried=tried, untried=untried, stale=int(stale)))
+            return
+        source = store.read_program(best.digest)
+        settings = min(math.prod(len(knob.choices) for knob in program.knobs(source).values()), 1 << 62)
+        cell, asked = features.cell(source, result_of(best)), known.asked if known else 0
+        untried = max(0, settings - tried)
+        store.save(Structure(name, best.id, best.score, cell, tried, untried, int(stale), asked))
+        self._settle(name, cell, best.island)
+
+    def migrate(self) -> None:
+        """Each island's fastest structure also settles on the next."""
+        leaders = [self.store.first(Structure, ON_ISLAND, island) for island in range(ISLANDS)]
+        for island, leader in enumerate(leaders):
+            if leader:
+                self._settle(leader.id, leader.cell, (island + 1) % ISLANDS)
+
+    def _settle(self, name: str, cell: str, island: int) -> None:
+        self.store.execute("INSERT OR IGNORE INTO residents VALUES (?, ?)", island, name)
+        neighbours = [
+            other for other in self.store.select(Structure, ON_ISLAND, island) if other.cell == cell
+        ]
+        for evicted in neighbours[DEPTH:]:
+            self.store.execute("DELETE FROM residents WHERE island = ? AND structure = ?", island, evicted.id)

@@ -1,0 +1,90 @@
+-- A run's archive, format 1. `created` and `finished` are seconds on the run's own clock, which stands still
+-- while no command works on the run. A `score` is a time as a share of the baseline's on the same machine.
+
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);  -- Values are JSON.
+
+-- Each card that the run has used, and again for each set of library versions.
+CREATE TABLE machines (number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE, survey TEXT NOT NULL);
+
+-- Every proposal. Those whose status is 'queued' are the queue.
+CREATE TABLE candidates (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    parent TEXT REFERENCES candidates (id),
+    origin TEXT NOT NULL,
+    note TEXT NOT NULL,
+    island INTEGER NOT NULL,
+    ticket TEXT UNIQUE REFERENCES tickets (id),
+    repairs INTEGER NOT NULL,
+    digest TEXT,
+    fingerprint TEXT,
+    structure TEXT,
+    knobs_json TEXT NOT NULL,
+    status TEXT NOT NULL,
+    reason TEXT,
+    time_us REAL,
+    error_us REAL,
+    score REAL,
+    created REAL NOT NULL,
+    finished REAL
+);
+CREATE INDEX by_status ON candidates (status, score);
+CREATE INDEX by_fingerprint ON candidates (fingerprint);
+CREATE INDEX by_structure ON candidates (structure, score);
+CREATE INDEX to_repair ON candidates (number) WHERE repairs > 0;
+
+-- Every job that a judge has answered. The leader is the latest promoted candidate that is still 'ok'.
+CREATE TABLE evaluations (
+    number INTEGER PRIMARY KEY,
+    candidate TEXT NOT NULL REFERENCES candidates (id),
+    mode TEXT NOT NULL,
+    rival TEXT REFERENCES candidates (id),
+    machine INTEGER NOT NULL REFERENCES machines,
+    status TEXT NOT NULL,
+    promoted INTEGER NOT NULL,
+    result_json TEXT NOT NULL,
+    finished REAL NOT NULL
+);
+CREATE INDEX by_candidate ON evaluations (candidate, mode);
+CREATE INDEX promotions ON evaluations (number) WHERE promoted;
+
+CREATE TABLE assemblies (candidate TEXT PRIMARY KEY REFERENCES candidates (id), modules_json TEXT NOT NULL);
+
+-- Every prompt, and its reply once there is one.
+CREATE TABLE tickets (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    operator TEXT NOT NULL,
+    parent TEXT NOT NULL REFERENCES candidates (id),
+    parent_score REAL,
+    others TEXT NOT NULL,
+    island INTEGER NOT NULL,
+    repairs INTEGER NOT NULL,
+    created REAL NOT NULL,
+    model TEXT,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cost REAL,
+    prompt TEXT NOT NULL,
+    reply TEXT
+);
+
+-- Programs that differ only in their knobs are one structure. It has a row once one of them has a time.
+CREATE TABLE structures (
+    id TEXT PRIMARY KEY,
+    best TEXT NOT NULL REFERENCES candidates (id),
+    score REAL NOT NULL,
+    cell TEXT NOT NULL,
+    tried INTEGER NOT NULL,
+    untried INTEGER NOT NULL,
+    stale INTEGER NOT NULL,
+    asked INTEGER NOT NULL
+);
+CREATE INDEX tunable ON structures (score) WHERE untried > 0;
+CREATE INDEX untuned ON structures (tried) WHERE untried > 0;
+
+CREATE TABLE residents (
+    island INTEGER NOT NULL,
+    structure TEXT NOT NULL REFERENCES structures (id) ON DELETE CASCADE,
+    PRIMARY KEY (island, structure)
+);

@@ -1,0 +1,174 @@
+"""A run's settings, by the names of their options. They come from flags, a TOML file, or an earlier command."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from . import program
+from .evaluator.protocol import Json, UsageError
+
+PROPOSERS = ("llm", "tuner")
+FIXED = ("task", "gpu", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
+PER_COMMAND = ("budget", "iterations", "target", "patience")
+
+
+@dataclass(frozen=True)
+class Settings:
+    task: str | None = None
+    gpu: str = "auto"
+    seed_file: tuple[str, ...] = ()
+    name: str | None = None
+    allow_input_writes: bool = False
+    submission_rules: bool = True
+    random_seed: int | None = None
+
+    budget: float | None = None
+    iterations: int | None = None
+    target: float | None = None
+    patience: int | None = None
+
+    timeout: float | None = None
+    proposers: tuple[str, ...] = ()  # Empty: the tuner, and the LLM if there is a key or an endpoint.
+    model: tuple[str, ...] = ()
+    base_url: str | None = None
+    concurrency: int = 8
+    temperature: float | None = None
+    max_reply_tokens: int = 16_000
+    max_tokens_total: int = 2_000_000
+    max_cost: float | None = None
+    price: tuple[float, float] | None = None
+    prompts: str | None = None
+    hint: str | None = None
+
+    def with_(self, options: Mapping[str, object], where: str | None = None) -> Settings:
+        """An option that is None was not given. `where` names the file that they are from."""
+        changes = {}
+        for key, value in options.items():
+            name = key.replace("-", "_")
+            label = f"{key} in {where}" if where else "--" + name.replace("_", "-")
+            if name not in PARSERS:
+                nearest = difflib.get_close_matches(name, PARSERS, n=1, cutoff=0)[0]
+                remedy = "Set OPENAI_API_KEY instead." if "key" in name else f"Did you mean {nearest}?"
+                raise UsageError(f"There is no setting {key!r}{f' (in {where})' if where else ''}. {remedy}")
+            if value is not None:
+                parse, expected = PARSERS[name]
+                try:
+                    changes[name] = parse(value)
+                except (ValueError, TypeError, OverflowError):
+                    shown = "that" if name == "base_url" else repr(value)  # A URL can hold a password.
+                    raise UsageError(f"{label} cannot be {shown}. Give {expected}.") from None
+        return replace(self, **changes)
+
+    def to_json(self) -> Json:
+        """Without what a URL can hold of secrets."""
+        url = urlsplit(self.base_url or "")
+        public = url._replace(netloc=url.netloc.rpartition("@")[2], query="", fragment="").geturl()
+        return asdict(self) | {"base_url": public or None}
+
+
+def read_config(path: Path) -> Json:
+    """Paths in the file are taken from the file's own folder."""
+    try:
+        options = tomllib.loads(program.read(path, "settings file"))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'{path} is not TOML: {error}. A line reads like: budget = "10m"') from None
+    parsed = asdict(Settings().with_(options, str(path)))
+    options = {name: parsed[name] for name in (key.replace("-", "_") for key in options)}
+    if "seed_file" in options:
+        options["seed_file"] = [path.parent / Path(file).expanduser() for file in options["seed_file"]]
+    if "prompts" in options:
+        options["prompts"] = path.parent / Path(options["prompts"]).expanduser()
+    return options
+
+
+def _number(kind: type, least: float) -> Callable[[Any], Any]:
+    def parse(value: Any) -> Any:
+        number = float(value)
+        if isinstance(value, bool) or not least <= number < math.inf or kind(number) != number:
+            raise ValueError
+        return value if type(value) is kind else kind(number)
+
+    return parse
+
+
+_positive = _number(float, 1e-9)
+
+
+def _seconds(value: Any) -> float:
+    if not isinstance(value, str):
+        return float(_positive(value))
+    part = r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(h|min|m|s|$)\s*"
+    if not re.fullmatch(f"(?:{part}){{1,3}}", value.lower()):
+        raise ValueError
+    units = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+    return float(_positive(sum(float(n) * units[unit] for n, unit in re.findall(part, value.lower()))))
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+        raise ValueError
+    return str(value)
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError
+    return value
+
+
+def _proposers(value: Any) -> tuple[str, ...]:
+    names = {name.strip().lower() for text in _texts(value) for name in text.split(",")}
+    if not names <= set(PROPOSERS):
+        raise ValueError
+    return tuple(sorted(names))
+
+
+def _url(value: Any) -> str:
+    url = urlsplit(_text(value).strip())
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError
+    return url.geturl()
+
+
+def _price(value: Any) -> tuple[float, float]:
+    reading, writing = map(_number(float, 0), value.split(",") if isinstance(value, str) else value)
+    return reading, writing
+
+
+PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "task": (_text, "a task's name"),
+    "gpu": (lambda value: _text(value).strip().lower(), "auto, cpu, or a card's name such as h100"),
+    "seed_file": (_texts, "a path, or a list of paths"),
+    "name": (_text, "a name for the run's folder"),
+    "allow_input_writes": (_flag, "true or false"),
+    "submission_rules": (_flag, "true or false"),
+    "random_seed": (_number(int, -math.inf), "a whole number"),
+    "budget": (_seconds, "a time such as 90s, 10m or 2h"),
+    "iterations": (_number(int, 0), "a whole number, 0 or more"),
+    "target": (lambda value: _positive(re.sub("[uµμ]s$", "", str(value))), "a time in µs, such as 75"),
+    "patience": (_number(int, 1), "a number of proposals, 1 or more"),
+    "timeout": (_seconds, "a number of seconds above 0"),
+    "proposers": (_proposers, "llm, tuner, or llm,tuner"),
+    "model": (lambda value: tuple(dict.fromkeys(_texts(value))), "a model's name, or a list of names"),
+    "base_url": (_url, "a URL such as http://127.0.0.1:8000/v1"),
+    "concurrency": (_number(int, 1), "a number of requests, 1 or more"),
+    "temperature": (_number(float, 0), "a number, 0 or more"),
+    "max_reply_tokens": (_number(int, 1), "a number of tokens, 1 or more"),
+    "max_tokens_total": (_number(int, 1), "a number of tokens, 1 or more"),
+    "max_cost": (lambda value: _positive(str(value).removeprefix("$")), "dollars, above 0"),
+    "price": (_price, "dollars for a million input and output tokens, such as 0.25,2"),
+    "prompts": (_text, "a folder of templates"),
+    "hint": (lambda value: _text(value) if value != "" else "", "some text"),
+}

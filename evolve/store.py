@@ -1,0 +1,150 @@
+"""A run folder: the SQLite archive, and the programs beside it. This knows rows and files, not their meaning."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import program
+from .evaluator.protocol import UsageError
+from .records import Candidate, Evaluation, Structure, Ticket
+
+FORMAT = 1
+APPLICATION = int.from_bytes(b"evlv")
+FILE = "archive.sqlite"
+Record = TypeVar("Record", Candidate, Evaluation, Structure, Ticket)
+
+
+class Store:
+    """For one thread. Other processes may read and write the same run meanwhile."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / FILE).is_file():
+            raise UsageError(f"{folder} is not a run: it has no {FILE}. `evolve list` shows the runs.")
+        try:
+            # Where the file cannot be written, SQLite opens it for reading.
+            address = f"{(folder / FILE).resolve().as_uri()}?mode=rw"
+            self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+            self._check_format()
+            # No write-ahead log: it works neither on a network file system nor in a read-only folder.
+            self._db.executescript("PRAGMA foreign_keys = ON; PRAGMA journal_mode = TRUNCATE")
+            self._started = time.monotonic() - self.get("clock", 0.0)
+        except sqlite3.Error as error:
+            raise UsageError(f"Cannot open {folder / FILE}: {error}. Restore it from a copy.") from None
+
+    @classmethod
+    def create(cls, folder: Path) -> Store:
+        (folder / "programs").mkdir()
+        schema = Path(__file__).with_name("schema.sql").read_text()
+        stamp = f"PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT};"
+        with contextlib.closing(sqlite3.connect(folder / FILE)) as db:
+            db.executescript(f"BEGIN; {stamp} {schema} COMMIT;")
+        return cls(folder)
+
+    def _check_format(self) -> None:
+        if self.value("PRAGMA application_id") != APPLICATION:
+            raise UsageError(f"{self.folder} is not a run: its {FILE} is not evolve's. Try `evolve list`.")
+        if (found := self.value("PRAGMA user_version")) > FORMAT:
+            raise UsageError(
+                f"{self.folder} has format {found}, and this evolve reads up to {FORMAT}. Upgrade evolve."
+            )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def now(self) -> float:
+        return float(time.monotonic() - self._started)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All or nothing. One inside another joins it."""
+        if self._db.in_transaction:
+            yield
+            return
+        try:
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                self._started = min(self._started, time.monotonic() - self.get("clock", 0.0))
+                yield
+                self.put("clock", self.now())
+        except (sqlite3.OperationalError, OSError) as error:
+            raise UsageError(
+                f"Cannot write to {self.folder}: {error}. Nothing written before is lost: "
+                "free some space, or copy the run to where you can write, and go on from there."
+            ) from None
+
+    def execute(self, sql: str, *values: object) -> sqlite3.Cursor:
+        # JSON can carry half a surrogate pair, which SQLite refuses.
+        clean = [v.encode(errors="replace").decode() if isinstance(v, str) else v for v in values]
+        return self._db.execute(sql, clean)
+
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        return self.execute(sql, *values).fetchall()
+
+    def value(self, sql: str, *values: object) -> Any:
+        rows = self.rows(sql, *values)
+        return rows[0][0] if rows else None
+
+    def select(self, kind: type[Record], clause: str = "", *values: object) -> list[Record]:
+        columns = ", ".join(f"{kind.TABLE}.{field.name}" for field in dataclasses.fields(kind))
+        return [kind(*row) for row in self.rows(f"SELECT {columns} FROM {kind.TABLE} {clause}", *values)]
+
+    def first(self, kind: type[Record], clause: str, *values: object) -> Record | None:
+        return next(iter(self.select(kind, f"{clause} LIMIT 1", *values)), None)
+
+    def next_number(self, kind: type[Record]) -> int:
+        return int(self.value(f"SELECT coalesce(max(number), 0) + 1 FROM {kind.TABLE}"))
+
+    def save(self, record: Record) -> Record:
+        """Insert the record, or replace the one that has its first field."""
+        names = [field.name for field in dataclasses.fields(record)]
+        self.execute(
+            f"INSERT INTO {record.TABLE} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) "
+            f"ON CONFLICT ({names[0]}) DO UPDATE SET {', '.join(f'{n} = excluded.{n}' for n in names[1:])}",
+            *(getattr(record, name) for name in names),
+        )
+        return record
+
+    def get(self, key: str, default: Any = None) -> Any:
+        found = self.value("SELECT value FROM meta WHERE key = ?", key)
+        return default if found is None else json.loads(found)
+
+    def put(self, key: str, value: object) -> None:
+        self.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", key, json.dumps(value))
+
+    def path(self, digest: str) -> Path:
+        return self.folder / "programs" / f"{digest}.py"
+
+    def write_program(self, source: str) -> str:
+        digest = program.digest(source)
+        write_whole(self.path(digest), source)
+        return digest
+
+    def read_program(self, digest: str) -> str:
+        try:
+            source = self.path(digest).read_bytes().decode(errors="replace")
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.path(digest)}: {error.strerror}. Restore it.") from None
+        if program.digest(source) != digest:
+            raise UsageError(
+                f"{self.path(digest)} has changed since it was stored. Restore it, and edit a copy instead."
+            )
+        return source
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader, or a crash, finds the old file or the new one."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(text.encode(errors="replace"))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
