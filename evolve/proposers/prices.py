@@ -1,0 +1,25 @@
+"""What a model's tokens cost, by the list prices that ship inside `genai-prices`. Nothing is fetched."""
+
+from __future__ import annotations
+
+
+def list_price(model: str, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float | None:
+    """In dollars. The cached tokens are among the input tokens."""
+    if model.count(":") == 1 and "/" not in model:  # An Ollama tag, which is no hosted model of that name.
+        return None
+    from genai_prices import Usage, calc_price
+
+    usage = Usage(
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cache_read_tokens=min(cached_tokens, input_tokens),
+    )
+    name = model.removeprefix("models/")  # As Gemini lists them.
+    try:
+        return float(calc_price(usage, name, provider_id="openrouter" if "/" in name else None).total_price)
+    except (LookupError, ValueError):
+        return None
+
+
+def known_price(model: str) -> bool:
+    return list_price(model, 1, 1) is not None
