@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from . import cuda
 from .protocol import Json, Kernel
 
@@ -42,6 +44,8 @@ class Compilers:
         self._nvrtc: list[Json] = []
         self._wrap(subprocess, "run")  # ninja, nvcc and cc
         self._wrap(subprocess, "call")
+        self._wrap(torch, "compile")  # Its imports take seconds.
+        self._wrap(torch._TorchCompileInductorWrapper, "__call__", needs_card=_tunes_as_it_compiles)
         with contextlib.suppress(ImportError):
             import triton.compiler
 
@@ -51,12 +55,22 @@ class Compilers:
 
             self._wrap(nvrtc, "nvrtcCompileProgram", lambda _, arguments: self._keep_nvrtc(arguments[0]))
 
-    def _wrap(self, module: Any, name: str, keep: Callable[[Any, Any], None] | None = None) -> None:
+    def _wrap(
+        self,
+        module: Any,
+        name: str,
+        keep: Callable[[Any, Any], None] | None = None,
+        needs_card: Callable[[Any], bool] = lambda _: False,
+    ) -> None:
         original = getattr(module, name)
 
         @functools.wraps(original)
         def compile_off_card(*arguments: Any, **options: Any) -> Any:
-            if self._busy or threading.current_thread() is not threading.main_thread():
+            if (
+                self._busy
+                or needs_card(arguments)
+                or threading.current_thread() is not threading.main_thread()
+            ):
                 return original(*arguments, **options)
             self._busy = True
             try:
@@ -96,7 +110,7 @@ class Compilers:
 
         def on_triton_launch(metadata: Any) -> None:
             for kernel in self._triton:
-                if kernel.function == metadata.get()["function"]:
+                if metadata is not None and kernel.function == metadata.get()["function"]:
                     launches.append((kernel.function, kernel.metadata.num_warps * 32, kernel.metadata.shared))
                     launched[kernel.function] = kernel
 
@@ -109,11 +123,15 @@ class Compilers:
                 knobs.runtime.launch_enter_hook.add(on_triton_launch)
                 undo.callback(knobs.runtime.launch_enter_hook.remove, on_triton_launch)
             yield
-        with contextlib.suppress(RuntimeError, TypeError):
+        with contextlib.suppress(ArithmeticError, RuntimeError, TypeError, ValueError):
             into["kernels"] = [asdict(_describe(*launch)) for launch in launches[:MAX_LAUNCHES]]
         if assembly:
             built = self._nvrtc + [_assembly(k.asm["ptx"], k.asm["cubin"]) for k in launched.values()]
             into["assembly"] = built if len(str(built)) < MAX_ASSEMBLY_BYTES else []
+
+
+def _tunes_as_it_compiles(arguments: Any) -> bool:
+    return any("autotune" in option for option in arguments[0].config)
 
 
 def _assembly(ptx: str, cubin: bytes) -> Json:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import empty  # Bound before a candidate could replace it.
 
 from .protocol import Fault
 
@@ -40,6 +41,7 @@ class Layout:
         raise Fault("wrong", f"returned a {kind.__module__}.{kind.__name__}; return a torch.Tensor")
 
     def _add_tensor(self, tensor: torch.Tensor) -> Any:
+        tensor = torch.Tensor.detach(tensor)  # A new object, without methods that were set on the old one.
         if tensor.device.type != self.device.type or tensor.layout != torch.strided:
             found = f"a {tensor.layout} tensor on device {tensor.device}"
             raise Fault("wrong", f"returned {found}; return a dense one on {self.device.type}")
@@ -84,4 +86,4 @@ def _span(shape: Any, stride: Any) -> int:
 
 
 def _view(storage: Any, dtype: torch.dtype, start: int, size: int) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, start, (size,), (1,))
+    return empty(0, dtype=dtype, device=storage.device).set_(storage, start, (size,), (1,))

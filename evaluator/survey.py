@@ -18,6 +18,8 @@ from .protocol import Machine
 from .task import Task
 from .timer import FILL_BYTES
 
+CORE_BYTES_PER_US = 500_000  # More than any CPU core reads from its L2.
+
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -55,9 +57,11 @@ def survey(card: Card, task: Task) -> Machine:
 
 def least_possible_us(machine: Machine, traffic: tuple[int, int] | None) -> float:
     """At the memory's peak rate, with as many writes left in L2 as fit. A time under this was not earned."""
-    if not (traffic and machine.peak_bytes_per_us and machine.l2_bytes):
+    if not traffic:
         return 0.0
     reads, writes = traffic
+    if not (machine.peak_bytes_per_us and machine.l2_bytes):
+        return reads / (CORE_BYTES_PER_US * (machine.processors or 1))
     unflushed = max(0, machine.l2_bytes - FILL_BYTES // 2)  # Of an L2 too large for the fill to be sure of.
     return (reads - unflushed + max(0, writes - machine.l2_bytes)) / machine.peak_bytes_per_us
 

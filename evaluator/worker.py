@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 
-from . import layout
+from . import layout, timer
 from .arena import PAGE, Arena
 from .channel import Channel
 from .compilers import Compilers
 from .protocol import Fault, Json, Status
+from .seal import Seal
 from .timer import CpuTimer, CudaTimer
 
 SPIN_SECONDS = 0.1
@@ -48,6 +49,8 @@ class Worker:
         if self._device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(CARD_SHARE)
             self._timer, self._compilers = CudaTimer(), Compilers(self._off_card)
+        own = (timer, CpuTimer, CudaTimer, self._timer, layout, layout.Layout, Channel, Worker)
+        self._seal = Seal([globals(), *map(vars, own)])
         return {}
 
     def load(self, request: Json) -> Json:
@@ -103,7 +106,7 @@ class Worker:
             if request["profile"]:
                 kernel = _profiled(kernel)
             times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
-        _refuse_hooks()
+        self._seal.check()
         self._timer.copy(shared[:size], live)  # So that the judge sees what became of the input.
         self._timer.settle()
         return reply | {"us": times[0], "host_us": times[1]}
@@ -128,12 +131,6 @@ def _profiled(kernel: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return kernel(data)
 
     return run
-
-
-def _refuse_hooks() -> None:
-    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
-    if modes or sys.gettrace() or sys.getprofile():
-        raise Fault("rejected", "left a torch mode or a trace function on, which would run inside the judge")
 
 
 def _explain(error: BaseException, step: str) -> tuple[Status, str]:

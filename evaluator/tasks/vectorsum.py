@@ -31,9 +31,9 @@ element must be counted exactly once."""
     def tests(self) -> list[Case]:
         ranked = self.benchmarks()[-1]["size"]
         official = [{"size": size} for size in (1023, 1024, 1025, 2048, 4096)]
-        # Large and small in turn, which shows a counter that one call leaves for the next.
-        large = ranked + 4099 if self.device.type == "cuda" else 1_000_003
-        exact = [{"size": size, "data": "integers"} for size in (large, 3, ranked, 70_001, 300_007, 1025)]
+        # Sizes far apart in turn, which shows a counter that one call leaves for the next.
+        large, middle = (ranked + 4099, 19_660_807) if self.device.type == "cuda" else (1_000_003, 300_007)
+        exact = [{"size": size, "data": "integers"} for size in (large, 3, middle, ranked, 70_001, 1025)]
         return [*official, {"size": 1}, {"size": 2}, *exact]
 
     def benchmarks(self) -> list[Case]:
