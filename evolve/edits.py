@@ -17,6 +17,7 @@ MARKER = re.compile(r"\s*+(?:#+|//)\s*+EVOLVE-BLOCK-(START|END)\b")
 DOCSTRING = re.compile(r'(?:[ \t]*+(?:#.*+)?\n)*+[ \t]*+r?"""(?s:.*?)"""')
 ELISION = re.compile(r"\s*+(#.*)?(\.\.\.|…)|\s*+#.*\b(unchanged|omitted|as before)\b")
 MAX_MATCHES = 100
+MAX_LINES_READ = 1_000_000  # Each edit reads the whole program.
 
 
 def apply_reply(parent: str, reply: str, cut_short: bool = False) -> str:
@@ -26,6 +27,8 @@ def apply_reply(parent: str, reply: str, cut_short: bool = False) -> str:
             "The reply was cut short at the limit on tokens. Send a shorter one, with less prose."
         )
     parts, lines = parse(reply), parent.split("\n")
+    if len(parts.edits[1:]) * len(lines) > MAX_LINES_READ:
+        raise NoProgram(f"{len(parts.edits)} edits are too many for so long a program. Send fewer.")
     if parts.edits and parent.strip():
         for number, edit in enumerate(parts.edits, 1):
             lines = _edited(lines, edit, f"Edit {number} of {len(parts.edits)}")

@@ -81,6 +81,7 @@ FAULTS = {
     "Gemini free tier": (gemini(429, "Quota exceeded, limit: 0, model: pro"), Refused, "no credit"),
     "OpenRouter credit": (error(402, "Needs more credits, or fewer max_tokens"), Refused, "no credit"),
     "OpenRouter model": (error(400, "x/y is not a valid model ID"), Refused, "Check --model"),
+    "OpenRouter route": (error(404, "No endpoints found for x/y."), Refused, "Check --model"),
     "OpenRouter moderation": (error(403, "It requires moderation", code=403), Declined, "moderation"),
     "OpenRouter 200, key": (error(200, "No auth", code=401), Refused, "OPENAI_API_KEY"),
     "OpenRouter 200, credit": (error(200, "Spent", code=402), Refused, "no credit"),
@@ -243,6 +244,14 @@ def test_an_endpoint_that_objects_to_everything_is_not_asked_forever_and_teaches
             client.complete("m", "bad")
         client.complete("m", "good")
     assert parameters(endpoint)[3:] == [{}, {"max_tokens": 16000, "temperature": 1}]
+
+
+def test_a_limit_that_is_never_low_enough_is_given_up():
+    with strict(lambda sent: error(400, f"max_tokens is over {sent['max_tokens'] - 1}")) as endpoint:
+        client = Client(endpoint.url, KEY)
+        with pytest.raises(Declined, match="max_tokens"):
+            client.complete("m", "p")
+    assert len(endpoint.requests) < 10
 
 
 @pytest.mark.parametrize(

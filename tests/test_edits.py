@@ -302,6 +302,11 @@ def test_two_megabytes_of_anything_end_in_a_child_or_a_short_message(unit):
             assert len(str(refusal)) < 10_000
 
 
+def test_many_edits_of_a_huge_program_are_refused():
+    with pytest.raises(NoProgram, match="too many"):
+        apply_reply(PARENT + "\n" * 100_000, EDIT * 100)
+
+
 MARKUP = [
     "<<<<<<< SEARCH",
     "=======",

@@ -23,15 +23,16 @@ __all__ = ["Client", "Declined", "Down", "Refused", "Reply", "TooLong", "known_p
 
 DEFAULT_URL = "https://api.openai.com/v1"
 MAX_BODY_BYTES = 32_000_000
+MAX_ADAPTATIONS = 6
 CHARACTERS_PER_TOKEN = 3.5  # Of code.
 
 # Endpoints agree on no status or code for these faults, so their words decide.
 NO_CREDIT = re.compile(r"insufficient.quota|credit balance|billing.(hard|not)|usage limits|limit: 0\b")
 BAD_KEY = re.compile(r"api.key.(not valid|invalid|expired)|(invalid|incorrect|valid).(x.)?api.key")
-NO_MODEL = re.compile(r"model.not.(found|exist)|(invalid|unknown|not a valid|not a chat) model")
+NO_MODEL = re.compile(r"model.not.(found|exist)|(invalid|unknown|not a valid|not a chat) model|no endpoints")
 MODERATED = re.compile(r"moderation|flagged|content.(filter|policy)|guardrail")
 TOO_LONG = re.compile(
-    r"context.(length|window|size|limit)|input token count|(prompt|input) is too long|request.too.large"
+    r"context.(length|window|size|limit)|input token count|prompt is too long|request.too.large"
 )
 ROOM_FOR_REPLY = re.compile(r"max_(completion_|new_)?tokens|(the|for) (completion|output)|output tokens")
 CHECK_URL = "Check --base-url, which usually ends in /v1."
@@ -128,29 +129,29 @@ class Client:
     def complete(self, model: str, prompt: str) -> Reply:
         """Never waits to try again: that is for the caller, who has other work to do meanwhile."""
         prompt, manner = clean(prompt), self._manners.get(model, self._first_manner)
-        while True:  # Each adaptation drops a parameter or lowers one, so this ends.
-            request = {"model": model, "messages": [{"role": "user", "content": prompt}]}
-            response = self._send(
-                lambda sdk: sdk.chat.completions.create, request | manner.parameters(prompt)
-            )
+        request = {"model": model, "messages": [{"role": "user", "content": prompt}]}
+        for _ in range(MAX_ADAPTATIONS + 1):
+            response = self._send(self._api().chat.completions.create, request | manner.parameters(prompt))
             if not (error := _error(response)):
                 self._manners[model] = manner
                 return self._reply(model, prompt, response.body)
             status, _, words = error
             if status not in (400, 422) or not (adapted := manner.adapted(prompt, words)):
-                raise self._fault(response, *error)
+                break
             manner = adapted
+        assert error
+        raise self._fault(response, *error)
 
     def models(self) -> list[str]:
         """Raises `Refused` for a bad key or URL, and `Down` where nothing answers."""
-        response = self._send(lambda sdk: sdk.models.list, {})
+        response = self._send(self._api().models.list, {})
         if (error := _error(response)) and (response.status == 401 or BAD_KEY.search(error[2])):
             raise self._fault(response, *error)
         listed = response.body if isinstance(response.body, list) else _at(response.body, "data")
         names = [_at(entry, "id") for entry in listed] if isinstance(listed, list) else []
         return [self._hide(name) for name in names if isinstance(name, str)]
 
-    def _connect(self) -> Any:
+    def _api(self) -> Any:
         import openai
 
         if not re.fullmatch(r"[ -~]*", self._key):
@@ -166,17 +167,14 @@ class Client:
             )
         return self._sdk.with_streaming_response
 
-    def _send(self, method: Callable[[Any], Any], request: Json) -> _Response:
+    def _send(self, call: Callable[..., Any], request: Json) -> _Response:
         import openai
 
-        call, deadline, data = method(self._connect()), time.monotonic() + self._timeout, bytearray()
+        headers = {} if self._key else {"Authorization": openai.Omit()}
+        deadline, data = time.monotonic() + self._timeout, bytearray()
         try:
-            with call(
-                **request, extra_headers={} if self._key else {"Authorization": openai.Omit()}
-            ) as response:
-                for (
-                    piece
-                ) in response.iter_bytes():  # Keep-alive spaces would hold off a plain timeout forever.
+            with call(**request, extra_headers=headers) as response:
+                for piece in response.iter_bytes():  # Keep-alive spaces would hold off a plain timeout.
                     data += piece
                     if time.monotonic() > deadline or len(data) > MAX_BODY_BYTES:
                         raise TimeoutError("its answer did not end")
@@ -191,10 +189,8 @@ class Client:
         return _Response(response.status_code, response.headers, text, body)
 
     def _reply(self, model: str, prompt: str, body: Json) -> Reply:
-        message, finish = (
-            _at(body, "choices", 0, "message"),
-            str(_at(body, "choices", 0, "finish_reason")).lower(),
-        )
+        choice = _at(body, "choices", 0)
+        message, finish = _at(choice, "message"), str(_at(choice, "finish_reason")).lower()
         text, usage = _text(_at(message, "content")), body.get("usage")
         if (refusal := _at(message, "refusal")) or finish.startswith("content_filter"):
             raise Declined(self._say(f"{model} declined to answer: {refusal or finish}"))
@@ -214,9 +210,7 @@ class Client:
     def _fault(self, response: _Response, status: int, message: str, words: str) -> Exception:
         said = self._say(f"{self._name} answered {status}: {message}")
         if status == 402 or NO_CREDIT.search(words):
-            return Refused(
-                f"{said}\nThe account has no credit for this model. Add some, or use another --model."
-            )
+            return Refused(f"{said}\nThe account has no credit for this model. Add some, or change --model.")
         if status == 401 or BAD_KEY.search(words):
             return Refused(f"{said}\nSet OPENAI_API_KEY to a key for this endpoint.")
         if status == 413 or TOO_LONG.search(words):
@@ -225,9 +219,7 @@ class Client:
             return Down(said, _retry_after(response.headers, words))
         if MODERATED.search(words):
             return Declined(said)
-        if NO_MODEL.search(words) or (
-            status == 404 and response.body and re.search("model|endpoints", words)
-        ):
+        if NO_MODEL.search(words) or (status == 404 and response.body and "model" in words):
             return Refused(f"{said}\nThe endpoint does not serve this model. Check --model.")
         if status in (403, 407):
             return Refused(f"{said}\nCheck that OPENAI_API_KEY may use this model, from this network.")
