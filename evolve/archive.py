@@ -7,6 +7,7 @@ import zlib
 from dataclasses import asdict, replace
 
 from . import program
+from .evaluator import tasks
 from .evaluator.protocol import Brief, Machine, Mode, Result, UsageError
 from .population import ISLANDS, Population
 from .records import FAILURES, Candidate, Evaluation, Origin, Ticket
@@ -22,7 +23,12 @@ class Archive:
 
     @property
     def brief(self) -> Brief:
-        return Brief(**self.store.get("brief"))
+        if kept := self.store.get("brief"):
+            return Brief(**kept)
+        import torch  # No judge has described the task yet.
+
+        device = torch.device("cpu" if self.gpu == "cpu" else "cuda")
+        return tasks.load(self.store.get("settings")["task"], device).brief()
 
     @property
     def gpu(self) -> str:
@@ -34,7 +40,7 @@ class Archive:
         survey = self.store.value("SELECT survey FROM machines WHERE number = ?", self.store.get("machine"))
         return Machine(**json.loads(survey)) if survey else None
 
-    def move_to(self, machine: Machine) -> None:
+    def move_to(self, machine: Machine, brief: Brief) -> None:
         """Results from now on are this machine's."""
         identity = json.dumps([machine.uuid, machine.name, machine.processors, machine.versions])
         with self.store.transaction():
@@ -44,6 +50,7 @@ class Archive:
                 "machine", self.store.value("SELECT number FROM machines WHERE identity = ?", identity)
             )
             self.store.put("gpu", machine.gpu)
+            self.store.put("brief", asdict(brief))
 
     def candidate(self, prefix: str) -> Candidate:
         start = prefix.strip().lower()
@@ -123,7 +130,7 @@ class Archive:
             return candidate
 
     def _id(self, number: int) -> str:
-        """An odd multiplier maps numbers to ids one to one, and spreads them so that a short prefix will do."""
+        """An odd multiplier gives each number its own id, spread so that a short prefix will do."""
         salt = zlib.crc32(str(self.store.get("made")).encode())
         return f"{(number * 0x9E3779B1 + salt) % (1 << 32):08x}"
 

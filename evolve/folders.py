@@ -1,4 +1,4 @@
-"""Where runs live: naming a new one, finding an old one, and letting one process at a time evaluate for it."""
+"""Where runs live: naming a new one, finding an old one, and letting one process at a time work on it."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import codecs
 import hashlib
 import json
 import re
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from .evaluator.protocol import UsageError
 
@@ -66,17 +68,19 @@ def read(path: Path, what: str) -> str:
     """A user's text file, however their editor saved it."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            return decode(file, f"{what} {path}")
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"The {what} {path} is over {MAX_BYTES:,} bytes. Check that it is the right file.")
+
+
+def decode(file: BinaryIO, what: str) -> str:
+    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise UsageError(f"The {what} is over {MAX_BYTES:,} bytes. Check that it is the right file.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's `>` writes.
     try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError as error:
-        raise UsageError(
-            f"The {what} {path} is not UTF-8 (at byte {error.start}). Save it as UTF-8."
-        ) from None
+        raise UsageError(f"The {what} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
 
 
 def _knob(line: re.Match[str]) -> Knob | None:

@@ -1,12 +1,13 @@
-"""A run's settings, by the names of their options. They come from flags, a TOML file, or an earlier command."""
+"""A run's settings, by the names of their options. From flags, a TOML file, or an earlier command."""
 
 from __future__ import annotations
 
 import difflib
 import math
+import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from . import program
 from .evaluator.protocol import Json, UsageError
 
 PROPOSERS = ("llm", "tuner")
-FIXED = ("task", "gpu", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
+FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
 PER_COMMAND = ("budget", "iterations", "target", "patience")
 
 
@@ -72,6 +73,16 @@ class Settings:
         url = urlsplit(self.base_url or "")
         public = url._replace(netloc=url.netloc.rpartition("@")[2], query="", fragment="").geturl()
         return asdict(self) | {"base_url": public or None}
+
+
+def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) -> Settings:
+    """Weakest first: what the run used last, the environment, what the user has `chosen` before, and now."""
+    kept = {key: value for key, value in kept.items() if key not in PER_COMMAND}
+    settings = Settings().with_(kept)
+    for key, variable in (("model", "EVOLVE_MODEL"), ("base_url", "OPENAI_BASE_URL")):
+        if (value := os.getenv(variable)) and key not in chosen and options.get(key) is None:
+            settings = settings.with_({key: value}, variable)
+    return settings.with_(options)
 
 
 def read_config(path: Path) -> Json:

@@ -1,4 +1,4 @@
-"""A run folder: the SQLite archive, and the programs beside it. This knows rows and files, not their meaning."""
+"""A run folder: the SQLite archive, and the programs beside it. It knows rows, not their meaning."""
 
 from __future__ import annotations
 

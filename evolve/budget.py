@@ -1,0 +1,67 @@
+"""When a search stops, and how counted proposals are shared out."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+
+from .archive import Archive
+from .proposers import Proposer
+from .settings import Settings
+from .study import spending
+
+DEFAULT_SECONDS = 300.0
+
+
+class Budget:
+    def __init__(self, settings: Settings, started: float) -> None:
+        self.settings, self.started = settings, started
+        self.seconds = settings.budget or (DEFAULT_SECONDS if settings.iterations is None else math.inf)
+        self.proposals = math.inf if settings.iterations is None else settings.iterations
+        self.made = self.made_at_gain = 0
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.elapsed
+
+    def closed(self, archive: Archive, proposers: Sequence[Proposer]) -> str | None:
+        """Why no more may be proposed. A gain can reopen what patience has closed."""
+        settings = self.settings
+        made = self.made = sum(proposer.made for proposer in proposers)
+        if made >= self.proposals:
+            return f"--iterations {made} is reached" if made else "the queue is empty"
+        if made - self.made_at_gain >= (settings.patience or math.inf):
+            return f"--patience {settings.patience} is reached with no gain"
+        if all(proposer.name != "llm" for proposer in proposers):
+            return None
+        spent = spending(archive)
+        if spent.tokens >= settings.max_tokens_total:
+            return (
+                f"{spent.tokens:,} tokens are spent, and --max-tokens-total is {settings.max_tokens_total:,}"
+            )
+        if settings.max_cost and (spent.cost or 0) >= settings.max_cost:
+            return f"${spent.cost:.4g} is spent, and --max-cost is ${settings.max_cost:g}"
+        return None
+
+    def has_turn(self, proposer: Proposer, everyone: Sequence[Proposer]) -> bool:
+        """A count is spent in step, or the tuner would use it up before a model had replied once."""
+        count = min(self.proposals, self.made_at_gain + (self.settings.patience or math.inf))
+        others = [other for other in everyone if other is not proposer and not other.stuck]
+        if count == math.inf or not others:
+            return True
+        if proposer.made >= count * proposer.share / sum(each.share for each in (proposer, *others)):
+            return False
+        return all(
+            proposer.made / proposer.share < (other.made - len(other.under_way)) / other.share
+            for other in others
+            if other.under_way
+        )
+
+    def on_target(self, archive: Archive) -> bool:
+        leader = archive.leader() if self.settings.target else None
+        return bool(leader and leader.time_us and leader.time_us <= (self.settings.target or 0))

@@ -1,0 +1,52 @@
+"""The `evolve` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sqlite3
+import sys
+
+import typer
+
+from ..evaluator.protocol import UsageError
+from . import agents, check, doctor, export, options, search, terminal
+
+app = typer.Typer(
+    help="Evolve GPU kernels, with speed-ups that hold when someone else measures them.",
+    epilog="Example: evolve run --task vectorsum --gpu h100",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+COMMANDS: dict[str, options.Command] = {
+    "run": search.run,
+    "resume": search.resume,
+    "check": check.check,
+    "export": export.export,
+    "ask": agents.ask,
+    "tell": agents.tell,
+    "propose": agents.propose,
+    "doctor": doctor.doctor,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def main() -> None:
+    terminal.set_up()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="evolve")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except UsageError as error:
+        terminal.fail(str(error))
+    except sqlite3.DatabaseError as error:
+        terminal.fail(f"The run's archive cannot be read: {error}. Restore it from a copy.")
+    except OSError as error:
+        terminal.fail(
+            f"{error.filename or 'A file'}: {error.strerror or error}. Check the path and the disk."
+        )

@@ -1,0 +1,92 @@
+"""`ask`, `tell` and `propose`: the ways in for a coding agent, or for a model on another machine."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from ..text import microseconds
+from . import options, terminal
+from .options import MODELS, PROMPTS, RUNS, AsJson, RunName, RunsDir
+from .search import quoted, resumable
+
+
+@options.taking(PROMPTS)
+def ask(name: RunName = None, as_json: AsJson = False, runs_dir: RunsDir = RUNS, **given: Any) -> None:
+    """Print the next prompt and its ticket. Many tickets can be open at once.
+
+    Example: evolve ask --json
+    """
+    from ..run import Run
+
+    ticket = Run(name, runs_dir).ask(**options.gather(given))
+    if as_json:
+        terminal.say_json({"ticket": ticket.id, "prompt": ticket.prompt})
+    else:
+        terminal.say(f"{ticket.prompt}\nTicket: {ticket.id}")
+
+
+def tell(
+    ticket: Annotated[str, Option(metavar="T", help="The ticket that `ask` gave.")],
+    reply: Annotated[Path, Option(metavar="FILE", help="The reply to its prompt, or - for standard input.")],
+    name: RunName = None,
+    queue_only: Annotated[bool, Option("--queue-only", help="Leave it for `resume` to evaluate.")] = False,
+    as_json: AsJson = False,
+    runs_dir: RunsDir = RUNS,
+) -> None:
+    """Queue the reply to a prompt, and evaluate it if the run's card is here.
+
+    Example: evolve tell --ticket t1 --reply reply.md
+    """
+    from .. import program
+    from ..documents import candidate_json
+    from ..run import Run
+
+    run = Run(name, runs_dir)
+    text = program.decode(sys.stdin.buffer, "reply") if str(reply) == "-" else program.read(reply, "reply")
+    with resumable(run):
+        candidate = run.tell(ticket, text, evaluate=not queue_only)
+    if as_json:
+        terminal.say_json(candidate_json(run._archive, candidate))
+    elif candidate.status == "queued":
+        terminal.say(f"{candidate.id} is queued. With the run's card: evolve resume {quoted(run.folder)}")
+    elif candidate.status == "ok":
+        best = run.best
+        standing = (
+            "the new best"
+            if best == candidate
+            else f"the best is {microseconds(best.time_us if best else None)}"
+        )
+        terminal.say(
+            f"{candidate.id} is ok: {microseconds(candidate.time_us, candidate.error_us)}; {standing}."
+        )
+    else:
+        terminal.say(f"{candidate.id} is {candidate.status}: {candidate.reason}")
+    raise Exit({"ok": 0, "queued": 0, "duplicate": 0, "infra_error": 2}.get(candidate.status, 1))
+
+
+@options.taking(MODELS)
+def propose(
+    name: RunName = None,
+    count: Annotated[int, Option("-n", min=1, metavar="N", help="How many.")] = 1,
+    runs_dir: RunsDir = RUNS,
+    **given: Any,
+) -> None:
+    """Queue a model's proposals without evaluating them.
+
+    Example: evolve propose -n 20 --model gpt-5-mini
+    """
+    from ..run import Run
+
+    terminal.notices.to_stdout = True
+    run = Run(name, runs_dir)
+    with resumable(run):
+        statuses = Counter(candidate.status for candidate in run.propose(count, **options.gather(given)))
+    terminal.say(
+        f"Proposals: {', '.join(f'{n} {status}' for status, n in statuses.most_common()) or 'none'}."
+    )
+    terminal.say(f"With the run's card: evolve resume {quoted(run.folder)} --iterations 0")

@@ -1,0 +1,96 @@
+"""`check`: one file's verdict and time, with no run."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result, UsageError
+from ..text import machine_warnings, microseconds
+from . import options, terminal
+from .options import TARGET, TIMEOUT, AsJson
+
+File = Annotated[Path, Argument(metavar="FILE", help="A Python file that defines custom_kernel(data).")]
+Against = Annotated[
+    Path | None, Option(metavar="OTHER", help="Time this file in turn, and say which is faster.")
+]
+
+
+@options.taking(TARGET, TIMEOUT)
+def check(file: File, against: Against = None, as_json: AsJson = False, **given: Any) -> None:
+    """Check one kernel, and time it as the leaderboard does.
+
+    Example: evolve check mine.py --task vectorsum --against submission.py
+    """
+    from ..evaluator import tasks
+    from ..executors.local import Local
+    from ..founding import find_card, read_program
+    from ..settings import Settings
+
+    settings = Settings().with_(options.gather(given))
+    if settings.task is None:
+        raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}.")
+    task = tasks.resolve(settings.task)
+    job = Job(
+        read_program(file, "file"),
+        "compare",
+        rival=read_program(against, "file") if against else None,
+        timeout=settings.timeout,
+        allow_input_writes=settings.allow_input_writes,
+        submission_rules=settings.submission_rules,
+    )
+    executor = Local(task, find_card(settings.gpu))
+    try:
+        for warning in machine_warnings(executor.machine):
+            terminal.remark(warning)
+        result = executor.submit(job).result()
+    finally:
+        executor.abandon()
+    if as_json:
+        fields = {key: value for key, value in asdict(result).items() if key not in ("assembly", "counters")}
+        terminal.say_json(fields | {"speedup": result.speedup, "gpu": executor.machine.gpu})
+    else:
+        terminal.say(_verdict(result, executor.machine, executor.brief))
+        if result.comparison:
+            terminal.say(_comparison(result.comparison, str(file), str(against)))
+    failed = result.status != "ok" or (result.comparison and result.comparison.verdict == "rival_failed")
+    raise Exit(2 if result.status == "infra_error" else 1 if failed else 0)
+
+
+def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
+    lines = [f"{result.status}: {result.reason}" if result.reason else result.status]
+    if result.time_us:
+        lines.append(
+            f"{microseconds(result.time_us, result.error_us)} on the {machine.name}, {result.speedup:.3f}x "
+            f"{brief.baseline_name} ({microseconds(result.baseline_us)}), from {result.samples} samples"
+        )
+        if machine.floor_us:
+            above = 100 * (result.time_us / machine.floor_us - 1)
+            lines.append(f"{above:.1f}% above the floor ({microseconds(machine.floor_us)})")
+    for case in result.cases:
+        lines.append(
+            f"  {case.case:<18}{microseconds(case.time_us):>14}   baseline {microseconds(case.baseline_us)}"
+        )
+    for kernel in result.kernels:
+        lines.append(
+            f"  {kernel.name[:50]}: {kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "
+            f"occupancy up to {kernel.occupancy:.0%}"
+        )
+    return "\n".join([*lines, *(f"Warning: {warning}." for warning in result.warnings)])
+
+
+def _comparison(comparison: Comparison, ours: str, theirs: str) -> str:
+    if comparison.verdict == "rival_failed":
+        return f"No comparison: {theirs} is {comparison.rival_status}: {comparison.rival_reason}"
+    figures = (
+        f"{theirs} takes {microseconds(comparison.rival_us)}; the gain over it is {comparison.gain:+.2%}"
+    )
+    verdicts = {
+        "faster": f"{ours} is faster",
+        "slower": f"{theirs} is faster",
+        "too_close": "Too close to call",
+    }
+    return f"{verdicts[comparison.verdict]}: {figures} ± {comparison.error:.2%}."

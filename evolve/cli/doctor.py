@@ -1,0 +1,105 @@
+"""`doctor`: tries each part for real, and says what to do about one that fails."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from typer import Exit
+
+from ..evaluator.protocol import Job, UsageError
+from ..text import machine_line, microseconds
+from . import options, terminal
+from .options import MODELS, TARGET
+
+if TYPE_CHECKING:
+    from ..evaluator.device import Card
+    from ..settings import Settings
+
+Finding = tuple[str, str, str]  # "ok", "note" or "FAIL"; the part; what was found.
+NEEDED = ("torch", "numpy", "openai", "optuna", "jinja2", "kernelguard", "nvidia-ml-py")
+FOR_GPU = ("triton", "cuda-bindings")
+TOOLS = {
+    "cc": "Triton's launchers and the C seed",
+    "nvcc": "load_inline kernels",
+    "ncu": "the counters in prompts",
+    "compute-sanitizer": "the winner's memory check",
+}
+
+
+@options.taking({"gpu": TARGET["gpu"]}, {name: MODELS[name] for name in ("model", "base_url", "config")})
+def doctor(**given: Any) -> None:
+    """Say what is installed, which card is here, how strong the sandbox is, and whether the model answers.
+
+    Example: evolve doctor --model gpt-5-mini
+    """
+    from ..evaluator import device
+    from ..settings import resolve
+
+    settings = resolve({}, (), options.gather(given))
+    card, failed = device.find(settings.gpu), False
+    for findings in (_installed(card != device.CPU), _judge(card), _models(settings)):
+        for level, part, found in findings:
+            terminal.say(f"{level:<5} {part:<18} {found}")
+            failed |= level == "FAIL"
+    raise Exit(2 if failed else 0)
+
+
+def _installed(on_card: bool) -> Iterator[Finding]:
+    yield "ok", "python", platform.python_version()
+    for name in (*NEEDED, *FOR_GPU):
+        try:
+            yield "ok", name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield "FAIL" if on_card or name in NEEDED else "note", name, f"not installed: pip install {name}"
+    for tool, use in TOOLS.items():
+        path = shutil.which(tool) or shutil.which(tool, path="/usr/local/cuda/bin")
+        yield ("ok", tool, path) if path else ("note", tool, f"not found; it is needed for {use}")
+
+
+def _judge(card: Card) -> Iterator[Finding]:
+    from .. import features, founding
+    from ..evaluator import device
+    from ..executors.local import Local
+
+    cards = ", ".join(found.name for found in device.cards())
+    yield ("ok", "card", cards) if cards else ("note", "card", "no NVIDIA GPU, so kernels run on the CPU")
+    try:
+        executor = Local("vectorsum", card)
+    except UsageError as error:
+        yield "FAIL", "judge", str(error).removesuffix("\nTry `evolve doctor`.")
+        return
+    try:
+        machine = executor.machine
+        yield "ok", "judge", machine_line(machine, executor.brief)
+        yield from (("note", "card", warning) for warning in machine.warnings)
+        yield from (("note", "sandbox", missing) for missing in machine.missing)
+        if not machine.missing:
+            yield "ok", "sandbox", "every protection is on: namespaces, Landlock and seccomp"
+        sources = [path.read_text() for path in founding.built_in_seeds("vectorsum", machine.gpu)]
+        for language, source in {features.language(source): source for source in sources}.items():
+            result = executor.submit(Job(source)).result()
+            found = result.reason or f"a seed runs, in {microseconds(result.time_us)}"
+            yield "ok" if result.status == "ok" else "FAIL", f"{language} kernels", found
+    finally:
+        executor.abandon()
+
+
+def _models(settings: Settings) -> Iterator[Finding]:
+    from dataclasses import replace
+
+    from ..proposers import client, llm
+
+    if not llm.available(settings):
+        yield "note", "model", "no OPENAI_API_KEY and no --base-url, so the tuner would search alone"
+        return
+    try:
+        endpoint = llm.connect(replace(settings, max_reply_tokens=16), timeout=60)
+        for model in llm.models(settings, endpoint):
+            endpoint.complete(model, "Reply with one word.")
+            yield "ok", "model", f"{model} answers"
+    except (UsageError, client.Down, client.TooLong, client.Declined) as error:
+        yield "FAIL", "model", str(error)

@@ -1,0 +1,38 @@
+"""`export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..text import microseconds
+from . import terminal
+from .options import RUNS, RunName, RunsDir
+
+
+def export(
+    name: RunName = None,
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
+        "submission.py"
+    ),
+    id: Annotated[str | None, Option("--id", metavar="ID", help="This candidate, not the best.")] = None,
+    runs_dir: RunsDir = RUNS,
+) -> None:
+    """Write the best kernel as a GPU MODE leaderboard submission.
+
+    Example: evolve export -o submission.py
+    """
+    from ..run import Run
+
+    run = Run(name, runs_dir)
+    written = run.export(output, id)
+    candidate, machine = written.candidate, run._archive.machine
+    assert machine
+    time = microseconds(candidate.time_us, candidate.error_us)
+    terminal.say(f"Wrote {output}: {candidate.id}, {time} on the {machine.name}.")
+    for note in written.notes:
+        terminal.say(note)
+    if written.command:
+        terminal.say(f"Submit it with:\n  {written.command}")

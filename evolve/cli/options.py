@@ -1,0 +1,90 @@
+"""The options that commands share. Values are parsed in `settings.py`, as those of a settings file are."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Command = Callable[..., None]
+RunName = Annotated[str | None, Argument(metavar="[RUN]", help="A run's name or path. Left out, the latest.")]
+RunsDir = Annotated[Path, Option("--runs-dir", metavar="DIR", help="The folder that holds the runs.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+RUNS = Path("runs")
+
+# Name: the placeholder, and the help. A placeholder that ends in ... can be repeated, and None is a switch.
+Group = dict[str, tuple[str | None, str]]
+TARGET: Group = {
+    "task": ("TASK", "The task, such as vectorsum."),
+    "gpu": ("GPU", "auto (the default), cpu, or a card's name such as h100."),
+    "allow_input_writes": (None, "Let a kernel that writes into its input rank."),
+    "no_submission_rules": (None, "Do not hold programs to the leaderboard's rules."),
+}
+TIMEOUT: Group = {
+    "timeout": ("SECONDS", "For one candidate, compiling included. The default follows the task.")
+}
+FOUNDING: Group = {
+    "seed_file": ("FILE...", "Start from this program, not the built-in seeds. Can be repeated."),
+    "name": ("NAME", "The name of the run's folder."),
+    "random_seed": ("N", "Seeds the choices of the search."),
+}
+BUDGET: Group = {
+    "budget": ("TIME", "Wall time, such as 90s, 10m or 2h. The default is 5m, unless --iterations is given."),
+    "iterations": ("N", "Proposals to make, failures included. 0 evaluates only what is queued."),
+    "target": ("US", "Stop once a kernel is confirmed at this many µs or fewer."),
+    "patience": ("N", "Stop after so many proposals without a gain."),
+    "proposers": (
+        "NAMES",
+        "llm, tuner or llm,tuner. The default is both, or the tuner where no model is set up.",
+    ),
+}
+PROMPTS: Group = {
+    "hint": ("TEXT", "Your own advice, added to every prompt."),
+    "prompts": ("DIR", "A folder of templates that override the built-in ones."),
+}
+MODELS: Group = {
+    "model": ("MODEL...", "The model, or EVOLVE_MODEL. Repeat it to let a bandit choose among several."),
+    "base_url": ("URL", "An OpenAI-compatible endpoint, or OPENAI_BASE_URL. The key is OPENAI_API_KEY."),
+    "max_tokens_total": ("N", "Stop once the run has used so many tokens. The default is 2,000,000."),
+    "max_cost": ("DOLLARS", "Stop once the run has cost so much."),
+    "price": ("IN,OUT", "Dollars for a million input and output tokens, where the model's are not known."),
+    "concurrency": ("N", "Requests under way at once. The default is 8."),
+    "max_reply_tokens": ("N", "The longest reply, reasoning included. The default is 16,000."),
+    "temperature": ("T", "The default is the model's own."),
+    **PROMPTS,
+    "config": ("FILE", "A TOML file of settings, named as the options are. Options win over it."),
+}
+
+
+def taking(*groups: Group) -> Callable[[Command], Command]:
+    """Give a command these options too. It gets them in its `**given`."""
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.kind is not p.VAR_KEYWORD]
+        shared = [_parameter(name, *option) for group in groups for name, option in group.items()]
+        command.__signature__ = inspect.Signature(shared + parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in shared + parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str, placeholder: str | None, text: str) -> inspect.Parameter:
+    kind: Any = bool if placeholder is None else list[str] if placeholder.endswith("...") else str
+    option = Option("--" + name.replace("_", "-"), metavar=placeholder and placeholder.rstrip("."), help=text)
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def gather(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that the user gave, in a file or as options."""
+    from ..settings import read_config
+
+    options = {name: value for name, value in given.items() if value not in (None, False, [])}
+    if options.pop("no_submission_rules", False):
+        options["submission_rules"] = False
+    return (read_config(Path(options.pop("config"))) if "config" in options else {}) | options

@@ -1,0 +1,150 @@
+"""How a search is going: a live panel on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import TYPE_CHECKING, Self
+
+from ..archive import Archive
+from ..budget import Budget
+from ..records import FAILURES, Candidate
+from ..study import spending
+from ..text import microseconds, plain
+from . import terminal
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+PANEL_SECONDS, LINE_SECONDS = 0.5, 15.0
+
+
+class Progress:
+    def __init__(self, archive: Archive) -> None:
+        self.archive, self.shown, self.before = archive, 0.0, _evaluated(archive)
+        self.live: Live | None = None
+
+    def __enter__(self) -> Self:
+        if sys.stdout.isatty():
+            from rich.live import Live
+
+            live = Live(auto_refresh=False, transient=True)
+            if not live.console.is_dumb_terminal:
+                self.live = live
+                live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.live:
+            self.live.stop()
+
+    def update(self, budget: Budget) -> None:
+        # A log gets ever fewer lines, so that a night's run stays readable.
+        pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(budget.elapsed / 10, 300))
+        if budget.elapsed < self.shown + pause:
+            return
+        self.shown = budget.elapsed
+        done = _evaluated(self.archive) - self.before
+        used = _clock(budget.elapsed) + (f" of {_clock(budget.seconds)}" if budget.seconds < math.inf else "")
+        if budget.proposals < math.inf:
+            used += f", {budget.made} of {budget.proposals} proposals"
+        rows = {
+            "budget": used,
+            "best": best_line(self.archive),
+            "evaluated": f"{done}, {60 * done / budget.elapsed:.0f} a minute",
+            "failed": _failures(self.archive),
+            "spent": _spent(self.archive),
+        }
+        if self.live:
+            share = max(budget.elapsed / budget.seconds, budget.made / max(budget.proposals, 1))
+            self.live.update(_panel(rows | {"gains": _gains(self.archive)}, share), refresh=True)
+        else:
+            terminal.say(" | ".join(f"{name} {text}" for name, text in rows.items() if text))
+
+
+def _panel(rows: dict[str, str], share: float) -> RenderableType:
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim")
+    table.add_column(no_wrap=True, overflow="ellipsis")
+    table.add_row("", ProgressBar(total=1, completed=share, width=50))
+    for name, text in rows.items():
+        if text:
+            table.add_row(name, Text(plain(text), style="bold" if name == "best" else ""))
+    return table
+
+
+def best_line(archive: Archive) -> str:
+    leader, machine = archive.leader(), archive.machine
+    if not (leader and machine and leader.time_us):
+        return "none confirmed yet"
+    result = archive.result(leader)
+    floor = (
+        f", {100 * (leader.time_us / machine.floor_us - 1):.1f}% above the floor" if machine.floor_us else ""
+    )
+    baseline = f"{archive.brief.baseline_name} ({microseconds(result.baseline_us)})"
+    time = microseconds(leader.time_us, leader.error_us)
+    return f"{leader.id} at {time}, {result.speedup:.3f}x {baseline}{floor}"
+
+
+def summary(archive: Archive) -> str:
+    leader, machine = archive.leader(), archive.machine
+    counts = ", ".join(f"{count} {status}" for status, count in _counts(archive).items())
+    lines = ["", f"Candidates: {counts}." + (f" Spent: {spent}." if (spent := _spent(archive)) else "")]
+    if not (leader and machine):
+        return "\n".join(
+            [*lines, "No kernel was confirmed as correct. `evolve show` gives each one's reason."]
+        )
+    result, line = archive.result(leader), archive.lineage(leader)
+    lines.append(f"Best on the {machine.name}: {best_line(archive)}.")
+    evidence = f"Confirmed on {result.samples} fresh inputs"
+    if sanitized := archive.latest(leader, "sanitize"):
+        evidence += f"; {(sanitized.result.warnings or ['compute-sanitizer found nothing'])[0]}"
+    lines.append(f"{evidence}.")
+    seed = archive.store.first(Candidate, "WHERE origin = 'seed' AND status = 'ok' ORDER BY score")
+    if seed and len(line) > 1:
+        finders = " and ".join(f"the {name}" for name in dict.fromkeys(step.origin for step in line[1:]))
+        lines.append(
+            f"Found by {finders} from {line[0].note}. The best seed takes {microseconds(seed.time_us)}."
+        )
+    else:
+        lines.append(f"It {'is' if len(line) == 1 else 'comes from'} the seed {line[0].note}.")
+    if (result.speedup or 0) <= 1 + (result.error_us or 0) / (result.time_us or 1):
+        lines.append(f"No gain over {archive.brief.baseline_name}.")
+    return "\n".join([*lines, *(f"Warning: {warning}." for warning in result.warnings)])
+
+
+def _counts(archive: Archive) -> dict[str, int]:
+    return dict(archive.store.rows("SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC"))
+
+
+def _evaluated(archive: Archive) -> int:
+    return int(archive.store.value("SELECT count(*) FROM evaluations WHERE mode = 'screen'"))
+
+
+def _failures(archive: Archive) -> str:
+    kinds = (*FAILURES, "infra_error", "duplicate")
+    return ", ".join(f"{count} {status}" for status, count in _counts(archive).items() if status in kinds)
+
+
+def _spent(archive: Archive) -> str:
+    spent = spending(archive)
+    cost = (
+        "" if spent.cost is None else f", ${spent.cost:.2f}" if spent.cost >= 0.1 else f", ${spent.cost:.4f}"
+    )
+    return f"{spent.tokens:,} tokens{cost}" if spent.replies else ""
+
+
+def _gains(archive: Archive) -> str:
+    latest = "JOIN evaluations ON candidate = id WHERE promoted ORDER BY evaluations.number DESC LIMIT 3"
+    gains = archive.store.select(Candidate, latest)
+    return "\n".join(f"{microseconds(gain.time_us)}  {gain.origin}: {gain.note}" for gain in gains)
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"

@@ -1,0 +1,90 @@
+"""`run` and `resume`."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from ..evaluator.protocol import UsageError
+from . import options, terminal
+from .options import BUDGET, FOUNDING, MODELS, RUNS, TARGET, TIMEOUT, RunName, RunsDir
+
+if TYPE_CHECKING:
+    from ..run import Run
+
+QueueOnly = Annotated[
+    bool, Option("--queue-only", help="Only make the run and queue its seeds: no card needed.")
+]
+
+
+@options.taking(TARGET, BUDGET, FOUNDING, TIMEOUT, MODELS)
+def run(queue_only: QueueOnly = False, runs_dir: RunsDir = RUNS, **given: Any) -> None:
+    """Search for the fastest kernel for a task.
+
+    Example: evolve run --task vectorsum --gpu h100 --budget 2m
+    """
+    from ..run import Run
+
+    terminal.notices.to_stdout = True
+    settings = options.gather(given)
+    made = Run.create(runs_dir, queue_only, **settings)
+    if queue_only:
+        terminal.say(f"Made {made.folder}, with its seeds in the queue. On the machine with the card:")
+        terminal.say(f"  evolve resume {quoted(made.folder)}")
+        return
+    terminal.say(f"Run: {made.folder}")
+    _search(made, settings)
+
+
+@options.taking(BUDGET, {"gpu": ("GPU", "Go on with another card than the run's.")}, TIMEOUT, MODELS)
+def resume(name: RunName = None, runs_dir: RunsDir = RUNS, **given: Any) -> None:
+    """Go on with a run: first its queue, then more search.
+
+    Example: evolve resume --budget 10m
+    """
+    from ..run import Run
+
+    terminal.notices.to_stdout = True
+    settings, opened = options.gather(given), Run(name, runs_dir)
+    terminal.say(f"Run: {opened.folder}")
+    _search(opened, settings)
+
+
+def _search(run: Run, settings: dict[str, Any]) -> None:
+    from .progress import Progress, summary
+
+    with resumable(run), Progress(run._archive) as progress:
+        run.search(progress.update, **settings)
+    terminal.say(summary(run._archive))
+    if run.best is None:
+        raise Exit(1)
+    terminal.say(f"Export it: evolve export {quoted(run.folder)} -o submission.py")
+
+
+@contextlib.contextmanager
+def resumable(run: Run) -> Iterator[None]:
+    """Whatever stops the work, say how to go on."""
+    command, before = (
+        f"evolve resume {quoted(run.folder)}",
+        run._store.value("SELECT count(*) FROM evaluations"),
+    )
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.say(f"Interrupted. All that was finished is kept. To go on: {command}")
+        raise Exit(130) from None
+    except UsageError as error:
+        if run._store.value("SELECT count(*) FROM evaluations") == before:
+            raise
+        raise UsageError(f"{error}\nThe run is kept. To go on: {command}") from None
+
+
+def quoted(folder: Path) -> str:
+    return shlex.quote(
+        f"./{folder}" if str(folder).startswith("-") or len(folder.parts) == 1 else str(folder)
+    )

@@ -1,0 +1,165 @@
+"""From a plan to a prompt: gathers what the archive knows, and renders the templates."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from . import features, program
+from .archive import Archive
+from .evaluator.protocol import Result, UsageError
+from .records import Candidate, Ticket
+from .selection import Plan
+
+BUILT_IN = Path(__file__).with_name("prompts")
+FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
+MAX_ASIDE = 16_000  # Characters of a program or a reply that is shown beside the parent.
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """A program as a template sees it."""
+
+    id: str
+    note: str
+    source: str
+    language: str
+    result: Result
+    counters: dict[str, str]
+    knobs: dict[str, dict[str, float]]  # The best time at each value that has been tried.
+
+
+@dataclass(frozen=True)
+class Attempt:
+    idea: str
+    status: str
+    reason: str | None
+    time_us: float | None  # After any tuning.
+    parent_us: float | None
+    settings: int
+
+
+def read_overrides(folder: Path) -> dict[str, str]:
+    names = sorted(path.name for path in BUILT_IN.glob("*.j2"))
+    files = sorted(folder.glob("*.j2"))
+    if not files:
+        raise UsageError(
+            f"There is no .j2 template in {folder}. Copy those you want to change from {BUILT_IN}."
+        )
+    overrides = {file.name: program.read(file, "template") for file in files}
+    for name, text in overrides.items():
+        if name not in names and not any(name in other for other in overrides.values()):
+            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+            raise UsageError(
+                f"{folder / name} overrides nothing, and none includes it. Did you mean {nearest}?"
+            )
+        try:
+            jinja2.Environment().parse(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(
+                f"{folder / name}, line {error.lineno}: {error.message} Mend the template."
+            ) from None
+    return overrides
+
+
+class Prompter:
+    def __init__(self, archive: Archive, overrides: Mapping[str, str], hint: str | None) -> None:
+        self.archive, self.hint = archive, hint
+        self.templates = ImmutableSandboxedEnvironment(
+            loader=jinja2.ChoiceLoader([jinja2.DictLoader(overrides), jinja2.FileSystemLoader(BUILT_IN)]),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+            auto_reload=False,
+        )
+        self.templates.filters["fenced"] = _fenced
+
+    def render(self, plan: Plan, number: int, lean: bool) -> str:
+        """A `lean` prompt holds the parent and little else, for a model with a short context."""
+        archive, failure = self.archive, plan.failure
+        others = [self._exhibit(other) for other in plan.others]
+        leader = archive.leader()
+        facts = {
+            "number": number,
+            "operator": "rewrite" if lean and plan.operator == "crossover" else plan.operator,
+            "task": archive.brief,
+            "rules": archive.store.get("settings"),
+            "gpu": archive.gpu,
+            "card": archive.machine,
+            "best_us": leader.time_us if leader else None,
+            "parent": self._exhibit(plan.parent),
+            "others": [
+                other
+                for other in others
+                if not lean and (len(other.source) < MAX_ASIDE or plan.operator == "crossover")
+            ],
+            "failure": failure,
+            "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
+            "history": [] if lean else self._history(),
+            "hint": self.hint,
+            "lean": lean,
+        }
+        try:
+            return self.templates.get_template("prompt.j2").render(facts).strip() + "\n"
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            raise UsageError(
+                f"A prompt template fails: {error}. Mend it, and give --prompts again."
+            ) from None
+
+    def _exhibit(self, candidate: Candidate) -> Exhibit:
+        source, profile = self.archive.source(candidate), self.archive.latest(candidate, "profile")
+        knobs: dict[str, dict[str, float]] = {}
+        timed = "WHERE structure = ? AND score IS NOT NULL ORDER BY score LIMIT 200"
+        for variant in self.archive.store.select(Candidate, timed, candidate.structure):
+            for name, value in variant.knobs.items():
+                knobs.setdefault(name, {}).setdefault(repr(value), variant.time_us or 0)
+        return Exhibit(
+            candidate.id,
+            candidate.note,
+            source,
+            features.language(source),
+            self.archive.result(candidate),
+            profile.result.counters if profile else {},
+            {name: times for name, times in knobs.items() if len(times) > 1},
+        )
+
+    def _reply(self, failure: Candidate) -> str | None:
+        ticket = self.archive.store.first(Ticket, "WHERE id = ?", failure.ticket)
+        return ticket.reply[-MAX_ASIDE:] if ticket and ticket.reply else None
+
+    def _history(self) -> list[Attempt]:
+        """The ideas behind the fastest structures, and the latest ideas. Oldest first."""
+        store, machine = self.archive.store, self.archive.machine
+        baseline_us = machine.baseline_us if machine else None
+        rows = store.rows(
+            """
+            SELECT note, status, reason, structures.score * ?1, parent_score * ?1, coalesce(tried, 1)
+            FROM candidates JOIN tickets ON tickets.id = ticket
+            LEFT JOIN structures ON structures.id = structure
+            WHERE note != '' AND status != 'duplicate' AND candidates.number IN (
+                SELECT number FROM (
+                    SELECT candidates.number FROM tickets CROSS JOIN candidates ON ticket = tickets.id
+                    WHERE digest IS NOT NULL ORDER BY tickets.number DESC LIMIT ?2)
+                UNION SELECT (SELECT min(number) FROM candidates WHERE structure = fastest.id) FROM (
+                    SELECT id FROM structures WHERE id IN (SELECT structure FROM residents)
+                    ORDER BY score LIMIT ?3) AS fastest)
+            ORDER BY candidates.number
+            """,
+            baseline_us,
+            RECENT,
+            FASTEST,
+        )
+        return [Attempt(*row) for row in rows]
+
+
+def _fenced(text: str, label: str = "") -> str:
+    """In a fence that nothing in the text can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{label}\n{text.rstrip()}\n{fence}"

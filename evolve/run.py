@@ -1,0 +1,213 @@
+"""A run, with the steps that a person or a program takes on it. Each command is a thin layer over one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
+from typing import Any, Self
+
+from . import folders, founding, prompting, text
+from .archive import Archive
+from .budget import Budget
+from .evaluator import device
+from .evaluator.protocol import UsageError
+from .executors.local import Local
+from .export import Export, export
+from .loop import TICK, Loop
+from .proposers import Proposer, llm
+from .proposers.tuner import Tuner
+from .records import Candidate, Ticket
+from .referee import Duty, Referee
+from .settings import FIXED, PER_COMMAND, Settings, resolve
+from .store import Store
+from .study import Study
+
+__all__ = ["Run", "UsageError"]
+log = logging.getLogger("evolve")
+
+
+class Run:
+    """Options have the names of the command line's, with underscores. Bad input raises `UsageError`."""
+
+    def __init__(self, run: str | Path | None = None, runs_dir: str | Path = "runs") -> None:
+        """Open a run by its name or path, or else the latest."""
+        self.folder = folders.find(run, Path(runs_dir))
+        self._archive = Archive(Store(self.folder))
+        self._store = self._archive.store
+
+    @classmethod
+    def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
+        """Make a run and queue its seeds. With `queue_only`, its card need not be here."""
+        settings = resolve({}, (), options)
+        if settings.prompts:
+            prompting.read_overrides(Path(settings.prompts))
+        if "llm" in settings.proposers and not queue_only and settings.iterations != 0:
+            llm.connect(settings)
+        store = founding.found(settings, Path(runs_dir), queue_only).store
+        store.close()
+        run = cls(store.folder)
+        run._settle(options)
+        return run
+
+    @property
+    def best(self) -> Candidate | None:
+        """The confirmed winner."""
+        return self._archive.leader()
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return self._store.select(Candidate, "ORDER BY number")
+
+    def source(self, id: str) -> str:
+        return self._archive.source(self._archive.candidate(id))
+
+    def search(self, _watch: Callable[[Budget], None] = lambda _: None, **options: Any) -> str:
+        """Evaluate the queue, and search on until a limit is reached. Returns which."""
+        started = time.monotonic()
+        with folders.evaluating(self.folder), self._logged():
+            card, settings = self._card(options.get("gpu")), self._settle(options)
+            proposers = self._proposers(settings) if settings.iterations != 0 else []
+            with self._executor(card) as executor:
+                self._archive.requeue_spoiled()
+                try:
+                    why = Loop(self._archive, executor, proposers, Budget(settings, started), _watch).run()
+                finally:
+                    for proposer in proposers:  # A reply that has come is kept, even after Ctrl-C.
+                        with contextlib.suppress(UsageError):
+                            proposer.collect()
+            log.info(f"Stopped after {time.monotonic() - started:.0f} s: {why}.")
+        return why
+
+    def ask(self, **options: Any) -> Ticket:
+        """The next prompt, as `.prompt`, and its ticket, as `.id`."""
+        return Study(self._archive, self._settle(options)).ask()
+
+    def tell(self, ticket: str, reply: str, evaluate: bool = True) -> Candidate:
+        """Queue the reply to a prompt, and evaluate the queue if the run's card is here."""
+        candidate = Study(self._archive, self._settle({})).tell(ticket, reply)
+        try:
+            self._card()
+        except UsageError:
+            return candidate
+        while evaluate and candidate.status == "queued":
+            try:
+                self.search(iterations=0)
+            except folders.Busy:  # That process will evaluate it, or end.
+                time.sleep(0.25)
+            candidate = self._archive.candidate(candidate.id)
+        return candidate
+
+    def propose(self, count: int, **options: Any) -> list[Candidate]:
+        """Queue so many of a model's proposals, without evaluating them."""
+        settings, before = self._settle(options | {"iterations": count}), self._store.next_number(Candidate)
+        budget = Budget(settings, time.monotonic())
+        with self._logged():
+            model = llm.Llm(Study(self._archive, settings), settings, evaluated=False)
+            while not (why := budget.closed(self._archive, [model])) or model.under_way:
+                if why or not model.propose(hungry=True):
+                    if model.trouble and not model.will_return and not model.under_way:
+                        raise UsageError(model.trouble)
+                    wait(list(model.under_way) or [Future()], TICK, FIRST_COMPLETED)
+                    model.collect()
+            if model.made < count:
+                log.warning(f"Stopped early: {why}.")
+        return self._store.select(Candidate, "WHERE number >= ? AND origin = 'llm'", before)
+
+    def export(self, path: str | Path, id: str | None = None) -> Export:
+        """Write the best kernel, or another, as a submission. One that is not confirmed yet is, first."""
+        candidate = self.best if id is None else self._archive.candidate(id)
+        if candidate is None:
+            resume = f"evolve resume {shlex.quote(str(self.folder))}"
+            raise UsageError(f"{self.folder} has no confirmed kernel yet. Go on with `{resume}`.")
+        if candidate.status == "ok" and not self._archive.latest(candidate, "confirm"):
+            log.info(f"{candidate.id} has only been screened, so it is confirmed first.")
+            candidate = self._confirm(candidate)
+        if candidate.status != "ok":
+            cause = f" ({candidate.reason})" if candidate.reason else ""
+            raise UsageError(f"{candidate.id} is {candidate.status}{cause}. Export one that is ok.")
+        return export(self._archive, candidate, Path(path))
+
+    def _confirm(self, candidate: Candidate) -> Candidate:
+        with self._executor(self._card()) as executor:
+            referee, duty = Referee(self._archive, self._settle({})), Duty(candidate, "confirm")
+            referee.record(duty, result := executor.submit(referee.job(duty)).result())
+        if result.status == "infra_error":
+            raise UsageError(f"The machine failed: {result.reason}\nTry again, or try `evolve doctor`.")
+        return self._archive.candidate(candidate.id)
+
+    def _settle(self, options: Mapping[str, Any]) -> Settings:
+        """The settings for this command. The run keeps them for the next."""
+        given = {key: value for key, value in options.items() if value is not None}
+        kept, chosen = self._store.get("settings"), self._store.get("chosen", [])
+        settings = resolve(kept, chosen, given)
+        now = settings.to_json()
+        for key in set(FIXED) - {"seed_file", "name"}:
+            if now[key] != kept[key]:
+                raise UsageError(f"This run's {key} is {kept[key]!r}, and cannot change. Start a new run.")
+        with self._store.transaction():
+            self._store.put("settings", now | {key: kept[key] for key in FIXED})
+            self._store.put("chosen", sorted({*chosen, *given} - set(PER_COMMAND)))
+            if "prompts" in given:
+                self._store.put("templates", prompting.read_overrides(Path(given["prompts"])))
+        return settings
+
+    def _proposers(self, settings: Settings) -> list[Proposer]:
+        names = settings.proposers or (("llm", "tuner") if llm.available(settings) else ("tuner",))
+        if not settings.proposers and "llm" not in names:
+            log.warning("There is no OPENAI_API_KEY and no --base-url, so the tuner searches alone.")
+        makers: dict[str, Callable[[], Proposer]] = {
+            "llm": lambda: llm.Llm(Study(self._archive, settings), settings),
+            "tuner": lambda: Tuner(self._archive, settings.random_seed or 0),
+        }
+        return [makers[name]() for name in names]
+
+    def _card(self, wanted: str | None = None) -> device.Card:
+        gpu = self._archive.gpu
+        if wanted is None or wanted.lower() == gpu or (wanted.lower() == "auto" and gpu == "cpu"):
+            found = [card for card in (device.CPU, *device.cards()) if card.is_called(gpu)]
+            if found:
+                return found[0]
+            here = ", ".join(card.name for card in device.cards())
+            other = f"; or `evolve resume --gpu auto` moves it to the {here}" if here else ""
+            raise UsageError(
+                f"This run is for {gpu!r}, which is not here. Copy it to a machine with one{other}."
+            )
+        card = device.find(wanted)
+        if (card == device.CPU) != (gpu == "cpu"):
+            raise UsageError(
+                f"This run is for {gpu!r}, and its kernels cannot run on the {card.name}. Start a new run."
+            )
+        return card
+
+    @contextlib.contextmanager
+    def _executor(self, card: device.Card) -> Iterator[Local]:
+        executor = Local(self._store.get("settings")["task"], card, [self.folder.resolve()])
+        try:
+            self._archive.move_to(executor.machine, executor.brief)
+            log.info(text.machine_line(executor.machine, executor.brief))
+            for warning in text.machine_warnings(executor.machine):
+                log.warning(warning)
+            yield executor
+        finally:
+            executor.abandon()
+
+    @contextlib.contextmanager
+    def _logged(self) -> Iterator[None]:
+        handler, level = (
+            logging.FileHandler(self.folder / "run.log", encoding="utf-8", errors="replace"),
+            log.level,
+        )
+        handler.setFormatter(text.PlainFormatter("%(asctime)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.DEBUG)
+        try:
+            yield
+        finally:
+            log.setLevel(level)
+            log.removeHandler(handler)
+            handler.close()

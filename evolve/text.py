@@ -1,0 +1,39 @@
+"""Words for people: text that is safe to show, and the phrases that several commands share."""
+
+from __future__ import annotations
+
+import logging
+import re
+
+from .evaluator.protocol import Brief, Machine
+
+# What a terminal would obey, and what reorders the text round it. Tab and newline are neither.
+CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+class PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """Later lines are indented, so that a candidate's text cannot pass for an entry."""
+        return plain(super().format(record)).replace("\n", "\n    ")
+
+
+def microseconds(time_us: float | None, error_us: float | None = None) -> str:
+    if time_us is None:
+        return "-"
+    digits = 2 if time_us < 1000 else 0
+    return f"{time_us:,.{digits}f}" + (f" ± {error_us:,.{digits}f}" if error_us is not None else "") + " µs"
+
+
+def machine_line(machine: Machine, brief: Brief) -> str:
+    floor = f", and the floor is {microseconds(machine.floor_us)}" if machine.floor_us else ""
+    baseline = f"{brief.baseline_name} takes {microseconds(machine.baseline_us)}"
+    return f"{brief.name} ({brief.ranked}) on the {machine.name}: {baseline}{floor}."
+
+
+def machine_warnings(machine: Machine) -> list[str]:
+    lacks = [f"The sandbox is weaker here: {missing}" for missing in machine.missing]
+    return lacks + [f"Warning: {warning}." for warning in machine.warnings]
