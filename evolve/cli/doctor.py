@@ -98,7 +98,7 @@ def _models(settings: Settings) -> Iterator[Finding]:
         return
     try:
         endpoint = llm.connect(replace(settings, max_reply_tokens=16), timeout=60)
-        for model in llm.models(settings, endpoint):
+        for model in llm.models(settings):
             endpoint.complete(model, "Reply with one word.")
             yield "ok", "model", f"{model} answers"
     except (UsageError, client.Down, client.TooLong, client.Declined) as error:

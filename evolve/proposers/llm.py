@@ -35,11 +35,11 @@ def connect(settings: Settings, timeout: float = 600) -> Client:
     )
 
 
-def models(settings: Settings, client: Client) -> tuple[str, ...]:
-    """Unless the user names one: a server's only model, or the default."""
+def models(settings: Settings) -> tuple[str, ...]:
+    """Unless the user names one: a server's only model, or the default. Raises `Down`."""
     if settings.model:
         return settings.model
-    served = client.models() if settings.base_url else []
+    served = connect(settings, timeout=10).models() if settings.base_url else []
     return (served[0] if len(served) == 1 else DEFAULT_MODEL,)
 
 
@@ -50,7 +50,7 @@ class Llm:
         """Unless its proposals are being `evaluated`, it does not mind how long the queue is."""
         self.study, self.store, self.settings, self.evaluated = study, study.store, settings, evaluated
         self.client = connect(settings)
-        self.models = models(settings, self.client)
+        self.models: tuple[str, ...] = ()
         self.chance = random.Random(settings.random_seed)
         self.made = 0
         self.trouble: str | None = None
@@ -59,10 +59,17 @@ class Llm:
         ] = {}  # With the model, and if it is lean.
         self.again: list[tuple[Ticket, bool]] = []
         self.failures, self.paused_until, self.lean = 0, 0.0, False
-        endpoint = settings.to_json()["base_url"] or "OpenAI"
-        log.info(
-            f"Asking {', '.join(self.models)} at {endpoint}, up to {settings.max_tokens_total:,} tokens."
-        )
+        self._find_models()
+
+    def _find_models(self) -> bool:
+        try:
+            self.models = models(self.settings)
+        except Down as fault:
+            self._pause(fault)
+            return False
+        endpoint, cap = self.settings.to_json()["base_url"] or "OpenAI", self.settings.max_tokens_total
+        log.info(f"Asking {', '.join(self.models)} at {endpoint}, for at most {cap:,} tokens.")
+        return True
 
     @property
     def stuck(self) -> bool:
@@ -74,6 +81,8 @@ class Llm:
 
     def propose(self, hungry: bool) -> bool:
         if time.monotonic() < self.paused_until or len(self.under_way) >= self._room():
+            return False
+        if not self.models and not self._find_models():
             return False
         ticket, lean = self.again.pop() if self.again else (self.study.ask(self.lean), self.lean)
         model = bandit.choose(self.store, self.models, self.chance)
