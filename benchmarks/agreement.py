@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from evolve.evaluator import device
 from evolve.evaluator.client import Evaluator
-from evolve.evaluator.protocol import Job, Result
+from evolve.evaluator.protocol import Job, Result, UsageError
 
 from . import harness, sheet
 from .programs import TORCH_SUM, fast_seed, seed, with_host_wait, with_passes
@@ -22,21 +22,17 @@ AT_ONCE = 3  # Jobs, which prepare side by side and time in turn.
 
 
 def kernels(card: device.Card) -> dict[str, str]:
-    """Spaced by 5% or more on an H100, so that their order is not a matter of chance."""
+    """Meant to lie 5% or more apart on an H100, so that their order is not a matter of chance."""
     fast = fast_seed(card)
-    triton, persistent, atomic, two_stage = (
-        seed("cpu_torch" if card == device.CPU else name)
-        for name in ("triton_atomic", "triton_persistent", "cuda_atomic", "cuda_two_stage")
-    )
     return {
         "A tuned seed": fast,
-        "CUDA, atomics": atomic,
+        "CUDA, atomics": seed("cuda_atomic"),
         "torch.sum": TORCH_SUM,
         "The tuned seed, 1.3 passes": with_passes(fast, 1.3),
-        "Triton, atomics, 1.6 passes": with_passes(triton, 1.6),
+        "Triton, atomics, 1.6 passes": with_passes(seed("triton_atomic"), 1.6),
         "The tuned seed, after 140 µs of host code": with_host_wait(fast, 140_000),
-        "CUDA, two stages, 3 passes": with_passes(two_stage, 3),
-        "Triton, persistent, 3.7 passes": with_passes(persistent, 3.7),
+        "CUDA, two stages, 3 passes": with_passes(seed("cuda_two_stage"), 3),
+        "Triton, persistent, 3.7 passes": with_passes(seed("triton_persistent"), 3.7),
         "torch.sum, 4.5 passes": with_passes(TORCH_SUM, 4.5),
         "The fp64 reference": TORCH_SUM.replace("torch.sum(data[0])", "data[0].double().sum().float()"),
     }
@@ -64,6 +60,8 @@ def order(times: dict[str, tuple[float, float]]) -> str:
 def main() -> None:
     given = harness.options(__doc__).parse_args()
     card = device.find(given.gpu)
+    if card == device.CPU:
+        raise UsageError("The official harness needs a GPU. Run this on a machine with one.")
     sources, times = kernels(card), {}
     with harness.Harness(given.reference_kernels, card, given.cache) as official:
         table = sheet.Sheet(card.name, given.json)
