@@ -10,7 +10,7 @@ import sys
 import typer
 
 from ..evaluator.protocol import UsageError
-from . import agents, check, doctor, export, options, search, terminal
+from . import agents, check, doctor, export, options, search, show, terminal
 
 app = typer.Typer(
     help="Evolve GPU kernels, with speed-ups that hold when someone else measures them.",
@@ -25,6 +25,8 @@ COMMANDS: dict[str, options.Command] = {
     "run": search.run,
     "resume": search.resume,
     "check": check.check,
+    "list": show.list_runs,
+    "show": show.show,
     "export": export.export,
     "ask": agents.ask,
     "tell": agents.tell,

@@ -1,0 +1,174 @@
+"""The runs, and one run's candidates: as a table, as CSV and as JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sqlite3
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import get_args
+
+from .. import folders
+from ..archive import Archive
+from ..documents import run_json
+from ..evaluator.protocol import Json, Status, UsageError
+from ..records import FAILURES, Candidate, Origin
+from ..report.standings import RANKED, Standings, snapshot
+from ..store import Store
+from ..text import machine_line, microseconds
+from . import layout, terminal
+
+ROWS = 20
+LEGEND = (
+    "screened: timed once, briefly. confirmed: timed again on fresh inputs. best: the confirmed winner,\n"
+    "which only a gain beyond the noise displaces. ± is the 95% interval."
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which candidates. Each status or origin may be several, between commas."""
+
+    statuses: list[str]
+    origins: list[str]
+    limit: int | None
+
+    def select(self, store: Store) -> tuple[list[Candidate], int]:
+        """By rank, and how many there are without the limit."""
+        statuses = _words(self.statuses, "status", (*get_args(Status), "failed"))
+        statuses += FAILURES if "failed" in statuses else ()
+        origins = _words(self.origins, "origin", get_args(Origin))
+        where = f"WHERE status IN ({_marks(statuses)}) AND origin IN ({_marks(origins)})"
+        chosen = store.select(Candidate, f"{where} {RANKED} LIMIT ?", *statuses, *origins, self.limit or -1)
+        return chosen, store.value(f"SELECT count(*) FROM candidates {where}", *statuses, *origins)
+
+
+def _words(given: list[str], what: str, known: tuple[str, ...]) -> list[str]:
+    words = [word.strip().lower() for text in given for word in text.split(",")]
+    if unknown := [word for word in words if word not in known]:
+        raise UsageError(f"There is no {what} {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    return words or list(known)
+
+
+def _marks(values: list[str]) -> str:
+    return ", ".join("?" * len(values))
+
+
+def ranking(archive: Archive, choice: Choice, everything: bool) -> None:
+    choice = replace(choice, limit=None if everything else choice.limit or ROWS)
+    with snapshot(archive):
+        standings, (chosen, total) = Standings(archive), choice.select(archive.store)
+        heading, rows = _heading(standings), [_row(standings, candidate) for candidate in chosen]
+    terminal.say(heading)
+    if not rows:
+        terminal.say("\nNo candidate matches." if standings.counts else "")
+        return
+    titles = ["rank", "id", "time", "vs best", "standing", "origin", "note, or why it failed"]
+    terminal.say("\n" + layout.table([titles, *rows], right=(0, 2, 3)) + "\n")
+    if any(candidate.status == "ok" for candidate in chosen):
+        terminal.say(LEGEND)
+    if total > len(rows):
+        terminal.say(
+            f"{len(rows)} of {total:,} are shown: --all gives the rest, and --status failed the failures."
+        )
+
+
+def _heading(standings: Standings) -> str:
+    machine, brief = standings.machine, standings.brief
+    counts = ", ".join(f"{count:,} {status}" for status, count in standings.counts.items())
+    lines = [
+        f"Run: {standings.store.folder}",
+        machine_line(machine, brief)
+        if machine and brief
+        else f"{standings.task} for the {standings.card}: nothing has been timed yet.",
+        f"Best: {standings.best_line()}.",
+        f"Candidates: {counts or 'none'}.",
+    ]
+    if len(standings.machines) > 1:
+        lines.append(
+            "The card or its libraries changed in this run, so ranks go by the share of the baseline."
+        )
+    return "\n".join(lines)
+
+
+def _row(standings: Standings, candidate: Candidate) -> list[str]:
+    standing, behind, card = (
+        standings.standing(candidate),
+        standings.behind(candidate),
+        standings.timed_on(candidate),
+    )
+    elsewhere = f"(on the {card.name}) " if card and card.name != standings.card else ""
+    return [
+        str(standings.ranks.get(candidate.id, "")),
+        candidate.id,
+        microseconds(candidate.time_us, candidate.error_us),
+        "" if behind is None or standing == "best" else f"{behind:+.2%}",
+        standing,
+        candidate.origin,
+        elsewhere + (candidate.reason or candidate.note),
+    ]
+
+
+def as_json(archive: Archive, choice: Choice) -> None:
+    with snapshot(archive):
+        chosen, _ = choice.select(archive.store)
+        document = run_json(archive, sorted(chosen, key=lambda candidate: candidate.number))
+    terminal.say_json(document)
+
+
+def as_csv(archive: Archive, choice: Choice) -> None:
+    fields = ("id", "parent", "origin", "status", "time_us", "error_us", "score", "digest", "note", "reason")
+    rows: list[list[object]] = [["rank", "standing", "card", *fields, "knobs"]]
+    with snapshot(archive):
+        standings = Standings(archive)
+        for candidate in choice.select(archive.store)[0]:
+            card = standings.timed_on(candidate)
+            place = [standings.ranks.get(candidate.id), standings.standing(candidate), card and card.name]
+            knobs = json.dumps(candidate.knobs, ensure_ascii=False)
+            rows.append([*place, *(getattr(candidate, field) for field in fields), knobs])
+    layout.say_csv(rows)
+
+
+def runs(runs_dir: Path, as_json: bool) -> None:
+    found = [_summary(folder) for folder in folders.runs(runs_dir)]
+    if as_json:
+        terminal.say_json(found)
+    elif not found:
+        terminal.say(f"There is no run in {runs_dir}. Start one with `evolve run`, or give --runs-dir.")
+    else:
+        titles = ["name", "started", "card", "candidates", "best", "speed-up", "task"]
+        terminal.say(layout.table([titles, *map(_run_row, found)], right=(3, 4, 5)))
+
+
+def _summary(folder: Path) -> Json:
+    """One run that cannot be read does not hide the others."""
+    place = {"name": folder.name, "path": str(folder)}
+    try:
+        with contextlib.closing(Store(folder)) as store, snapshot(archive := Archive(store)):
+            standings = Standings(archive)
+            return place | {
+                "task": standings.task,
+                "gpu": archive.gpu,
+                "made": store.get("made"),
+                "candidates": sum(standings.counts.values()),
+                "time_us": standings.result.time_us,
+                "speedup": standings.result.speedup,
+            }
+    except (UsageError, sqlite3.DatabaseError) as error:
+        return place | {"error": str(error)}
+
+
+def _run_row(run: Json) -> list[str]:
+    if "error" in run:
+        return [run["name"], "", "", "", "", "", run["error"]]
+    return [
+        run["name"],
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(run["made"])),
+        run["gpu"],
+        f"{run['candidates']:,}",
+        microseconds(run["time_us"]),
+        f"{run['speedup']:.3f}x" if run["speedup"] else "-",
+        run["task"],
+    ]

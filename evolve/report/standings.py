@@ -1,0 +1,98 @@
+"""Where each candidate stands, and how far its time can be trusted."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from functools import cached_property
+
+from ..archive import Archive
+from ..evaluator.protocol import Machine, Result
+from ..records import Candidate
+from ..text import microseconds
+
+RANKED = "ORDER BY score IS NULL, score, number"
+
+
+class Standings:
+    def __init__(self, archive: Archive) -> None:
+        self.archive, self.store = archive, archive.store
+        self.name = self.store.folder.resolve().name
+        self.task = str(self.store.get("settings", {}).get("task", ""))
+        # Until a judge has described the task, `Archive.brief` would import torch to do so.
+        self.brief = archive.brief if self.store.get("brief") else None
+        self.baseline_name = self.brief.baseline_name if self.brief else "the baseline"
+        self.machine, self.leader = archive.machine, archive.leader()
+        self.card = self.machine.name if self.machine else archive.gpu.upper()
+        self.result = archive.result(self.leader) if self.leader else Result("queued")
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        return dict(self.store.rows("SELECT status, count(*) FROM candidates GROUP BY 1 ORDER BY 2 DESC"))
+
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        ranked = self.store.rows("SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number")
+        return {id: rank for rank, (id,) in enumerate(ranked, 1)}
+
+    @cached_property
+    def machines(self) -> dict[int, Machine]:
+        surveys = self.store.rows("SELECT number, survey FROM machines")
+        return {number: Machine(**json.loads(survey)) for number, survey in surveys}
+
+    @cached_property
+    def _confirmed(self) -> set[str]:
+        rows = self.store.rows("SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'")
+        return {id for (id,) in rows}
+
+    @cached_property
+    def _moved(self) -> dict[str, int]:
+        """The machine of each candidate's latest time, where the run has had more than one."""
+        timings = "SELECT candidate, machine FROM evaluations WHERE mode IN ('screen', 'confirm')"
+        return dict(self.store.rows(f"{timings} AND status != 'infra_error' ORDER BY number"))
+
+    def timed_on(self, candidate: Candidate) -> Machine | None:
+        if candidate.time_us is None:
+            return None
+        return self.machines.get(self._moved.get(candidate.id, 0)) if len(self.machines) > 1 else self.machine
+
+    def standing(self, candidate: Candidate) -> str:
+        """`best`, `confirmed` or `screened` for a correct kernel, and its status for any other."""
+        if candidate.status != "ok":
+            return candidate.status
+        if self.leader and candidate.id == self.leader.id:
+            return "best"
+        return "confirmed" if candidate.id in self._confirmed else "screened"
+
+    def behind(self, candidate: Candidate) -> float | None:
+        """How much longer than the best it takes, as a share."""
+        return change(self.leader, candidate)
+
+    def best_line(self) -> str:
+        leader, result = self.leader, self.result
+        if leader is None:
+            return "none confirmed yet"
+        floor_us = self.machine.floor_us if self.machine and self.timed_on(leader) == self.machine else None
+        floor = (
+            f", {leader.time_us / floor_us - 1:.1%} above the floor" if floor_us and leader.time_us else ""
+        )
+        baseline = f"{result.speedup:.3f}x {self.baseline_name} ({microseconds(result.baseline_us)})"
+        return f"{leader.id} at {microseconds(leader.time_us, leader.error_us)}, {baseline}{floor}"
+
+
+def change(before: Candidate | None, after: Candidate) -> float | None:
+    """In time, as a share: negative is faster. It goes by scores, which hold from one card to another."""
+    if before and before.status == after.status == "ok" and before.score and after.score:
+        return after.score / before.score - 1
+    return None
+
+
+@contextlib.contextmanager
+def snapshot(archive: Archive) -> Iterator[None]:
+    """The archive stands still meanwhile. A search waits for it, so do nothing in here but read."""
+    archive.store.execute("BEGIN")
+    try:
+        yield
+    finally:
+        archive.store.execute("ROLLBACK")
