@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any
 
 from evolve import program
 from evolve.evaluator import device, stats
+from evolve.evaluator.turns import Turn
 
 from . import programs, sheet
 
@@ -151,7 +152,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=90, help="a grid unfinished by then is left out")
     parser.add_argument("--workers", type=sheet.count, default=min(14, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
-    deadline, card = time.monotonic() + options.seconds, device.find(options.gpu)
+    card = device.find(options.gpu)
     seeds = {path.stem: program.read(path, "seed") for path in options.files or programs.seed_files(card)}
     recorded: dict[str, object] = {}
     document = {"card": card.name, "versions": versions(), "method": __doc__, "seeds": recorded}
@@ -161,7 +162,10 @@ def main() -> None:
     multiprocessing.set_forkserver_preload(["benchmarks.stopwatch", "triton", "cuda.bindings.nvrtc"])
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         kind = "cpu" if card == device.CPU else "cuda"
+        if card != device.CPU:  # Any judge on this card waits until the recording is done.
+            stack.enter_context(stack.enter_context(contextlib.closing(Turn(card.uuid))).alone())
         started = time.monotonic()
+        deadline = started + options.seconds
         workers = [
             stack.enter_context(contextlib.closing(Worker(kind, Path(folder))))
             for _ in range(options.workers)
