@@ -31,7 +31,7 @@ class Exhibit:
     source: str
     language: str
     result: Result
-    counters: dict[str, str]
+    counters: dict[str, list[str]]  # By kernel.
     knobs: dict[str, dict[str, float]]  # The best time at each value that has been tried.
 
 
@@ -120,13 +120,17 @@ class Prompter:
         for variant in self.archive.store.select(Candidate, timed, candidate.structure):
             for name, value in variant.knobs.items():
                 knobs.setdefault(name, {}).setdefault(repr(value), variant.time_us or 0)
+        counters: dict[str, list[str]] = {}
+        for name, reading in profile.result.counters.items() if profile else ():
+            kernel, _, counter = name.rpartition(": ")
+            counters.setdefault(kernel, []).append(f"{counter}: {reading}")
         return Exhibit(
             candidate.id,
             candidate.note,
             source,
             features.language(source),
             self.archive.result(candidate),
-            profile.result.counters if profile else {},
+            counters,
             {name: times for name, times in knobs.items() if len(times) > 1},
         )
 

@@ -47,7 +47,7 @@ class Progress:
         self.shown = budget.elapsed
         done = _evaluated(self.archive) - self.before
         used = _clock(budget.elapsed) + (f" of {_clock(budget.seconds)}" if budget.seconds < math.inf else "")
-        if budget.proposals < math.inf:
+        if 0 < budget.proposals < math.inf:
             used += f", {budget.made} of {budget.proposals} proposals"
         rows = {
             "budget": used,
