@@ -5,6 +5,7 @@ An arena is an allocation of its own, so that sharing it shares nothing else: no
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from types import SimpleNamespace
@@ -14,6 +15,16 @@ import torch
 from . import cuda
 
 PAGE = 2 << 20
+
+
+def private(device: torch.device, size: int) -> torch.Tensor:
+    """Bytes for one process. On a CPU, huge pages save most of the time of faulting them in."""
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 class Arena:
@@ -27,7 +38,8 @@ class Arena:
         self.fd = os.memfd_create("arena") if fd is None else fd
         if fd is None:
             os.ftruncate(self.fd, self.size)
-        self.bytes = torch.frombuffer(mmap.mmap(self.fd, self.size), dtype=torch.uint8)
+        pages = mmap.mmap(self.fd, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
 
     def _map_on_card(self, fd: int | None) -> None:
         api = cuda.api()

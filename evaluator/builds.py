@@ -37,7 +37,7 @@ def cache(source: str, toolchain: str) -> Iterator[Path]:
     with _opened(folder) as fd:
         if _unused(fd):  # A build that was killed leaves a lock on which torch would wait for ever.
             for stale in folder.glob("extensions/*/lock"):
-                if stale.resolve().is_relative_to(folder):
+                if stale.resolve().is_relative_to(folder) and not stale.is_dir():
                     stale.unlink(missing_ok=True)
         fcntl.flock(fd, fcntl.LOCK_SH)
         yield folder

@@ -64,7 +64,7 @@ class Entrant:
         files = self._task.files() | {"submission.py": self.source}
         self._ask({"step": "load", "files": files, "as_script": script}, "importing the program")
 
-    def call(self, trial: Trial, style: Style, **flags: bool) -> Sample:
+    def call(self, trial: Trial, style: Style, audit: bool = True, **flags: bool) -> Sample:
         """Run on one input, and raise a Fault unless the output is right. `flags` are the worker's."""
         case, fds = label(trial.case), []
         if not self._arena or self._arena.size < trial.arena_size:
@@ -81,6 +81,7 @@ class Entrant:
             "input": trial.tree,
             "size": trial.size,
             "arena": len(shared),
+            "audit": audit,
         }
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
         started = time.perf_counter()
@@ -94,7 +95,7 @@ class Entrant:
             raise Fault("wrong", f"at {case} (call {self.checks + 1}): {problem}")
         if style == "plain" and trial.guard_changed(shared):
             raise Fault("wrong", f"at {case}: wrote past the end of a tensor")
-        if not self.wrote_input and trial.input_changed(shared):
+        if audit and not self.wrote_input and trial.input_changed(shared):
             self.wrote_input = case
         self.checks += 1
         return Sample(us, host_us, wall_us - us)
@@ -119,12 +120,14 @@ class Entrant:
 
     def _ask(self, request: Json, doing: str, fds: Sequence[int] = ()) -> Json:
         nonce, channel = secrets.token_hex(8), self._sandbox.channel
+        may_compile = request.get("style", "plain") == "plain"
         try:
-            channel.send(request | {"nonce": nonce}, fds)
-            while (reply := self._receive()).get("compiling") and request.get("style", "plain") == "plain":
-                with self._turn.away():
-                    self._receive()
-                channel.send({})
+            with self._sandbox.awake() if self._task.device.type == "cpu" else contextlib.nullcontext():
+                channel.send(request | {"nonce": nonce}, fds)
+                while (reply := self._receive()).get("compiling") and may_compile:
+                    with self._turn.away():
+                        self._receive()
+                    channel.send({})
         except TimeoutError:
             reason = (
                 f"not done after {self._timeout:g} s, {doing}. If it is slow and not stuck, raise --timeout"

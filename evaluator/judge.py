@@ -50,19 +50,30 @@ class Judge:
         station.machine = replace(machine, baseline_us=stats.estimate(lane.times, station.policy).mean)
 
     def evaluate(self, job: Job) -> Result:
-        started, station = time.monotonic(), self.station
-        with contextlib.closing(Turn(station.card.uuid)) as turn, turn.shared():
-            bench = Bench(station, job, turn)
-            steps = {"screen": screen, "sanitize": tools.sanitize, "profile": tools.profile}
-            try:
-                result = steps.get(job.mode, contest)(bench)
-            except Fault as fault:
-                hint = reasons.architecture_hint(job.source, station.machine.architecture)
-                reason = reasons.shorten(fault.reason) + hint * (
-                    fault.status in ("wrong", "crashed", "compile_error")
-                )
-                result = Result(fault.status, reason, baseline_us=station.machine.baseline_us)
+        """A job that finds the card's memory full is tried again alone: others may have filled it."""
+        started = time.monotonic()
+        with contextlib.closing(Turn(f"{self.station.card.uuid}-memory")) as memory:
+            with memory.shared():
+                result = self._attempt(job)
+            if reasons.lacked_card_memory(result):
+                with memory.alone():
+                    torch.cuda.empty_cache()
+                    result = self._attempt(job)
         return replace(result, seconds=time.monotonic() - started)
+
+    def _attempt(self, job: Job) -> Result:
+        station, machine = self.station, self.station.machine
+        steps = {"screen": screen, "sanitize": tools.sanitize, "profile": tools.profile}
+        try:
+            with contextlib.closing(Turn(station.card.uuid)) as turn, turn.shared():
+                return steps.get(job.mode, contest)(Bench(station, job, turn))
+        except Fault as fault:
+            reason = reasons.shorten(fault.reason)
+            if fault.status in ("wrong", "crashed", "compile_error"):
+                reason += reasons.architecture_hint(job.source, machine.architecture)
+            return Result(fault.status, reason, baseline_us=machine.baseline_us)
+        except Exception as error:  # noqa: BLE001 - a fault of the judge is the machine's, not the kernel's
+            return reasons.judge_failure(error)
 
 
 def screen(bench: Bench) -> Result:
@@ -125,9 +136,12 @@ def contest(bench: Bench) -> Result:
 
 def _check(bench: Bench, entrant: Entrant, tests: bool = True) -> None:
     task = bench.station.task
-    for case in task.tests() if tests else ():
+    cases, ranked = task.tests() if tests else (), task.benchmarks()[-1]
+    for case in cases:
         entrant.call(bench.trial(case), "plain")
-    entrant.call(bench.trial(task.benchmarks()[-1]), "plain", watch=True, assembly=bench.job.assembly)
+    is_warm = any(ranked.items() <= case.items() for case in cases)
+    if bench.station.card != device.CPU or not is_warm:
+        entrant.call(bench.trial(ranked), "plain", watch=True, assembly=bench.job.assembly)
 
 
 def _run_as_script(bench: Bench) -> None:

@@ -70,11 +70,12 @@ def _sample(
         if on_card and (step in (0, 2, 3) or chance.random() < LATE_SHARE):
             first.late_us.append(first.entrant.call(trial, "late").us)
             trial = bench.trial(case)
+        audit = on_card or step % 8 == 1  # On a CPU, looking for writes to the input costs five sums.
         for lane in chance.sample(lanes, len(lanes)):
             if lane.fault:
                 continue
             try:
-                sample = lane.entrant.call(trial, "timed")
+                sample = lane.entrant.call(trial, "timed", audit)
             except Fault as fault:
                 if lane is first:
                     raise

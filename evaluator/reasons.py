@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import signal
 
-from .protocol import Fault, Json
+from .protocol import Fault, Json, Result
 
 MAX_CHARACTERS = 1500
 NOISE = re.compile(
@@ -13,6 +13,7 @@ NOISE = re.compile(
     r"|^\[\d+/\d+\]|^FAILED:|^ninja:|^\S*(nvcc|c\+\+) .* -o "
 )
 ERROR_LINE = re.compile(r"\berror\b", re.IGNORECASE)
+CARD_IS_FULL = re.compile(r"CUDA.*out.of.memory|CU\w+_ALLOC_FAILED", re.IGNORECASE)
 
 
 def shorten(text: str) -> str:
@@ -49,6 +50,15 @@ def death(report: Json) -> Fault:
     else:
         how = f"exited with status {status}"
     return Fault("crashed", f"the process {how}\n{report['output'][-600:]}")
+
+
+def judge_failure(error: Exception) -> Result:
+    return Result("infra_error", f"the judge failed: {type(error).__name__}: {error}"[:500])
+
+
+def lacked_card_memory(result: Result) -> bool:
+    rival_reason = result.comparison and result.comparison.rival_reason
+    return bool(CARD_IS_FULL.search(f"{result.reason}\n{rival_reason}"))
 
 
 def architecture_hint(source: str, architecture: str | None) -> str:

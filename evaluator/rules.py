@@ -23,6 +23,8 @@ def violation(submission: str) -> str | None:
     """Why the server would refuse this file, and what to do about it."""
     import kernelguard
 
+    if re.search("[\ud800-\udfff]", submission):
+        return "the file is not UTF-8: it holds half of a surrogate pair"
     if (size := len(submission.encode())) > MAX_BYTES:
         return f"the file has {size:,} bytes, and the leaderboard takes {MAX_BYTES:,} at most"
     for line in submission.splitlines():

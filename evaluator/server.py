@@ -8,17 +8,16 @@ import os
 import sys
 import tempfile
 import threading
-import traceback
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from . import compilers, tasks, worker
+from . import compilers, reasons, tasks, worker
 from .channel import Channel
 from .device import CPU, Card
 from .judge import Judge
-from .protocol import Job, Json, Result, UsageError
+from .protocol import Job, Json, UsageError
 from .sandbox.forkserver import ForkServer
 
 
@@ -37,9 +36,7 @@ def start(channel: Channel) -> Judge:
         )
     warm_up = warm_up_for_gpu if card != CPU else lambda: None
     forks = ForkServer(worker.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
-    torch.set_num_threads(
-        1
-    )  # Idle threads of the judge would spin on the cores that a candidate is timed on.
+    torch.set_num_threads(1)  # Idle threads would spin on the cores that a candidate is timed on.
     _keep_freed_memory()
     return Judge(card, tasks.load(setup["task"], torch.device("cpu" if card == CPU else "cuda")), forks)
 
@@ -64,9 +61,8 @@ def serve(channel: Channel) -> None:
     def answer(request: Json) -> None:
         try:
             result = judge.evaluate(Job(**request["job"]))
-        except Exception as error:  # noqa: BLE001 - a fault of the judge is the machine's, not the kernel's
-            traceback.print_exc()
-            result = Result("infra_error", f"the judge failed: {type(error).__name__}: {error}"[:500])
+        except Exception as error:  # noqa: BLE001 - the client waits for an answer
+            result = reasons.judge_failure(error)
         with sending, contextlib.suppress(OSError):
             channel.send({"id": request["id"], "result": asdict(result)})
 

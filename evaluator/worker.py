@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from . import layout, timer
-from .arena import PAGE, Arena
+from .arena import PAGE, Arena, private
 from .channel import Channel
 from .compilers import Compilers
 from .protocol import Fault, Json, Status
@@ -83,7 +83,7 @@ class Worker:
         assert self._arena
         shared, size, reply = self._arena.bytes, request["size"], dict[str, Any]()
         if len(self._room) < size + PAGE:
-            self._room = torch.empty(size + PAGE, dtype=torch.uint8, device=self._device)
+            self._room = private(self._device, size + PAGE)
         # The input keeps its address for two calls, then moves: a program may rely on neither.
         self._calls += 1
         live = self._room[PAGE * (self._calls // 2 % 2) :][:size]
@@ -107,8 +107,9 @@ class Worker:
                 kernel = _profiled(kernel)
             times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
         self._seal.check()
-        self._timer.copy(shared[:size], live)  # So that the judge sees what became of the input.
-        self._timer.settle()
+        if request["audit"]:  # The judge wants to see what became of the input.
+            self._timer.copy(shared[:size], live)
+            self._timer.settle()
         return reply | {"us": times[0], "host_us": times[1]}
 
     @contextlib.contextmanager

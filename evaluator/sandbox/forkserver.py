@@ -7,7 +7,7 @@ import gc
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +24,17 @@ class Sandbox:
         self._control = control
         self._report: Json | None = None
 
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """After this block the worker is stopped until the next, so its threads take no core from others."""
+        self._signal(signal.SIGCONT)
+        yield
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):  # The keeper has gone, and its report says why.
+            self._control.send({"signal": number})
+
     def end(self, patience: float = 0) -> Json:
         """Kill the worker, unless it ends within `patience` seconds. Returns the keeper's report, if any."""
         if self._report is None:
@@ -32,8 +43,7 @@ class Sandbox:
                 try:
                     self._report = self._control.receive(patience)
                 except TimeoutError:
-                    with contextlib.suppress(OSError):
-                        self._control.send({})
+                    self._signal(signal.SIGKILL)
                     self._report = self._control.receive(60)
             self._control.close()
             self.channel.close()

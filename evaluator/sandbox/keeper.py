@@ -19,6 +19,7 @@ import psutil
 from ..channel import Channel
 from . import layers, linux
 
+MEMORY_SHARE = 0.5
 MAX_PROCESSES = 64
 MAX_THREADS = 2048
 MAX_OUTPUT_BYTES = 16 << 20
@@ -49,11 +50,11 @@ def keep(
     cache: Path | None = None,
     handed_over: Sequence[int] = (),
 ) -> None:
-    """Run `body` in a sandbox until it ends, breaks a limit, or `control` speaks or closes. Then report."""
+    """Run `body` in a sandbox until it ends, breaks a limit, or `control` ends it. Then report."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
     folder = Path(tempfile.mkdtemp(prefix="evolve-"))
-    cell = layers.Cell(present, readable, folder, cache, psutil.virtual_memory().total // 2)
+    cell = layers.Cell(present, readable, folder, cache, int(MEMORY_SHARE * psutil.virtual_memory().total))
     try:
         layers.isolate(present)
         lifeline = [_start_init()] if "mounts" in present else []
@@ -102,13 +103,24 @@ def _watch(worker: int, output: int, control: Channel, memory_bytes: int) -> dic
         elif (ended := os.waitpid(worker, os.WNOHANG))[0]:
             status = os.waitstatus_to_exitcode(ended[1])
             break
-        if control.fileno() in ready:
+        if control.fileno() in ready and not _relay(control, worker):
             break
         if written > MAX_OUTPUT_BYTES:
             limit = f"printed more than {MAX_OUTPUT_BYTES >> 20} MiB; print less"
         elif time.monotonic() > next_census:
             limit, next_census = _census(memory_bytes), time.monotonic() + POLL_SECONDS
     return {"status": status, "limit": limit, "output": tail.decode(errors="replace")}
+
+
+def _relay(control: Channel, worker: int) -> bool:
+    """Pass on a signal from the judge. False if the worker is to end."""
+    try:
+        number = control.receive()["signal"]
+    except EOFError:
+        return False
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(worker, number)
+    return bool(number != signal.SIGKILL)
 
 
 def _census(memory_bytes: int) -> str | None:
@@ -120,7 +132,9 @@ def _census(memory_bytes: int) -> str | None:
             threads += process.num_threads()
     if len(processes) > MAX_PROCESSES or threads > MAX_THREADS:
         return f"started more than {MAX_PROCESSES} processes or {MAX_THREADS} threads"
-    return f"ran out of memory: the limit is {memory_bytes >> 30} GiB" if memory > memory_bytes else None
+    return (
+        f"ran out of memory: the limit is {memory_bytes / 2**30:.1f} GiB" if memory > memory_bytes else None
+    )
 
 
 def _kill_descendants() -> None:
