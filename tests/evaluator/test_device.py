@@ -1,0 +1,126 @@
+"""Finding a card and noticing its troubles, with a stand-in for NVML."""
+
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from evolve.evaluator import device, judge, race, survey
+from evolve.evaluator.device import Card
+from evolve.evaluator.entrant import Sample
+from evolve.evaluator.protocol import Fault, Machine, UsageError
+from evolve.evaluator.turns import Turn
+
+H100, L40 = Card("NVIDIA H100 80GB HBM3", "GPU-aaaa"), Card("NVIDIA L40S", "GPU-bbbb")
+HOT, POWER_CAP = 0x40, 0x4
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    state = SimpleNamespace(cards=[L40, H100], throttles=[], processes=2, load=0)
+    answers = {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: len(state.cards),
+        "DeviceGetHandleByIndex": lambda index: state.cards[index],
+        "DeviceGetHandleByUUID": lambda uuid: uuid,
+        "DeviceGetName": lambda card: card.name,
+        "DeviceGetUUID": lambda card: card.uuid,
+        "DeviceGetCurrentClocksThrottleReasons": lambda _: state.throttles.pop(0) if state.throttles else 0,
+        "DeviceGetComputeRunningProcesses": lambda _: [None] * state.processes,
+        "DeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=state.load),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        (H100.name, "h100"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("CPU", "cpu"),
+    ],
+)
+def test_short_names(name, short):
+    assert Card(name, "").short_name == short
+
+
+def test_a_card_is_found_by_name_in_any_case(nvml):
+    assert [device.find(name) for name in ("auto", "H100", "h100 80gb", "CPU")] == [
+        L40,
+        H100,
+        H100,
+        device.CPU,
+    ]
+
+
+def test_a_card_that_is_not_there_is_an_error_that_says_what_is(nvml):
+    with pytest.raises(UsageError, match="found NVIDIA L40S, NVIDIA H100"):
+        device.find("l4")
+    nvml.cards = []
+    assert device.find("auto") == device.CPU
+    with pytest.raises(UsageError, match="--gpu cpu"):
+        device.find("h100")
+
+
+@pytest.mark.parametrize(
+    ("selection", "seen"), [("1", [H100]), ("GPU-a, 0", [H100, L40]), ("", []), ("-1", [])]
+)
+def test_cuda_visible_devices_is_obeyed(nvml, monkeypatch, selection, seen):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
+    assert device.cards() == seen
+
+
+def test_a_card_that_is_busy_at_the_start_gets_a_warning(nvml):
+    assert judge._wait_for_quiet(H100) == []
+    nvml.load = 90
+    assert "90% busy" in judge._wait_for_quiet(H100)[0]
+
+
+def timed_calls(lag_us=900):
+    """Races one scripted program for three samples, and counts how often it was timed."""
+    styles = []
+
+    class Scripted:
+        def call(self, trial, style, audit=True):
+            styles.append(style)
+            return Sample(75, 20, lag_us)
+
+    station = SimpleNamespace(card=H100, lag_us=900, entrants={"one"})
+    bench = SimpleNamespace(station=station, turn=Turn("test-card"), trial=lambda case: None)
+    try:
+        race.race(bench, [Scripted()], {}, lambda times: True, 60)
+    finally:
+        bench.turn.close()
+    return styles.count("timed")
+
+
+def test_a_throttled_card_is_timed_again(nvml):
+    once = timed_calls()
+    nvml.throttles = [POWER_CAP]
+    assert timed_calls() == once
+    nvml.throttles = [HOT]
+    assert timed_calls() == 2 * once
+    nvml.throttles = [HOT] * 3
+    with pytest.raises(Fault, match="throttled") as fault:
+        timed_calls()
+    assert fault.value.status == "infra_error"
+
+
+def test_a_stranger_matters_only_if_it_delays_the_samples(nvml):
+    assert timed_calls(lag_us=5000)
+    nvml.processes = 3
+    assert timed_calls()
+    with pytest.raises(Fault, match="busy with another process"):
+        timed_calls(lag_us=5000)
+
+
+def test_the_least_possible_time_lets_l2_hold_writes_but_not_reads():
+    machine = Machine("h100", "", "", {}, l2_bytes=50_000_000, peak_bytes_per_us=1e6)
+    assert survey.least_possible_us(machine, (200_000_000, 4)) == 200
+    assert survey.least_possible_us(machine, (0, 80_000_000)) == 30
+    assert survey.least_possible_us(machine, None) == 0
