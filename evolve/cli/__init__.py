@@ -27,6 +27,8 @@ COMMANDS: dict[str, options.Command] = {
     "check": check.check,
     "list": show.list_runs,
     "show": show.show,
+    "diff": show.diff,
+    "report": show.report,
     "export": export.export,
     "ask": agents.ask,
     "tell": agents.tell,

@@ -12,22 +12,23 @@ from collections.abc import Iterable, Sequence
 from ..text import plain
 from . import terminal
 
-NARROWEST = 24  # What the last column keeps, however narrow the terminal.
+NARROWEST, WIDEST = 24, 200  # What a last column keeps: on the narrowest terminal, and in a file.
 
 
-def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), indent: str = "") -> str:
-    """Each row is one line. On a terminal, the last column is cut to fit."""
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), cut: bool = True) -> str:
+    """Each row is one line, and the last column is `cut` to fit."""
     cells = [[" ".join(plain(cell).split()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    used = len(indent) + sum(width + 2 for width in widths[:-1])
-    room = max(NARROWEST, shutil.get_terminal_size().columns - used) if sys.stdout.isatty() else 200
+    used = sum(width + 2 for width in widths[:-1]) + 2
+    room = max(NARROWEST, shutil.get_terminal_size().columns - used) if sys.stdout.isatty() else WIDEST
     lines = []
-    for *row, last in cells:
-        padded = [
+    for row in cells:
+        if cut and len(row[-1]) > room:
+            row[-1] = row[-1][: room - 1] + "…"
+        padded = (
             cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
-        ]
-        padded.append(last if len(last) <= room else last[: room - 1] + "…")
-        lines.append((indent + "  ".join(padded)).rstrip())
+        )
+        lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)
 
 
@@ -37,16 +38,17 @@ def section(title: str, body: str) -> None:
         terminal.say(f"\n{title}\n{textwrap.indent(plain(body).rstrip(), '  ')}")
 
 
-def code(text: str, language: str) -> None:
+def code(text: str, language: str, numbered: bool = False) -> None:
     """In colour on a terminal, and as it is anywhere else."""
-    text = plain(text).removesuffix("\n")
+    text = plain(text)
     if sys.stdout.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb":
         from pygments import format, lex
         from pygments.formatters import TerminalFormatter
         from pygments.lexers import get_lexer_by_name
 
         text = format(lex(text, get_lexer_by_name(language, stripnl=False)), TerminalFormatter())
-    print(text.removesuffix("\n"), flush=True)
+    lines = text.removesuffix("\n").split("\n")
+    print("\n".join(f"{n:>5}  {line}" if numbered else line for n, line in enumerate(lines, 1)), flush=True)
 
 
 def say_csv(rows: Iterable[Sequence[object]]) -> None:

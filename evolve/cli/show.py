@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ..evaluator.protocol import UsageError
 from . import terminal
 from .options import RUNS, AsJson, RunName, RunsDir
 
 if TYPE_CHECKING:
     from ..archive import Archive
+    from ..records import Candidate
 
 Id = Annotated[str | None, Option("--id", metavar="ID", help="One candidate. The start of its id will do.")]
 Statuses = Annotated[
@@ -27,6 +29,10 @@ Limit = Annotated[
 ]
 Everything = Annotated[bool, Option("--all", help="Every row of the table.")]
 AsCsv = Annotated[bool, Option("--csv", help="Print the whole table as CSV.")]
+Ptx = Annotated[bool, Option("--ptx", help="Print the PTX of the --id, or of the best.")]
+Sass = Annotated[bool, Option("--sass", help="Print the SASS of the --id, or of the best.")]
+Against = Annotated[str | None, Option("--against", metavar="ID", help="This candidate, not the parent.")]
+Output = Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")]
 
 
 def list_runs(as_json: AsJson = False, runs_dir: RunsDir = RUNS) -> None:
@@ -46,6 +52,8 @@ def show(
     origin: Origins = None,
     limit: Limit = None,
     everything: Everything = False,
+    ptx: Ptx = False,
+    sass: Sass = False,
     as_csv: AsCsv = False,
     as_json: AsJson = False,
     runs_dir: RunsDir = RUNS,
@@ -54,20 +62,59 @@ def show(
 
     Example: evolve show --origin llm --status ok
     """
-    from ..documents import candidate_json
-    from . import tables
+    from . import assembly, dossier, tables
+
+    _at_most_one({"--ptx": ptx, "--sass": sass, "--csv": as_csv, "--json": as_json})
+    _at_most_one({"--limit": limit, "--all": everything})
+    of_many = {"--status": status, "--origin": origin, "--limit": limit, "--all": everything, "--csv": as_csv}
+    for option, value in of_many.items():
+        _at_most_one({"--id": id is not None, option: value})
+        _at_most_one({"--ptx": ptx, "--sass": sass, option: value})
+    archive, choice = _open(name, runs_dir), tables.Choice(status or [], origin or [], limit)
+    if ptx or sass:
+        assembly.show(archive, _chosen(archive, id), sass)
+    elif id is not None:
+        (dossier.as_json if as_json else dossier.show)(archive, id)
+    elif as_json or as_csv:
+        (tables.as_json if as_json else tables.as_csv)(archive, choice)
+    else:
+        tables.ranking(archive, choice, everything)
+
+
+def diff(name: RunName = None, id: Id = None, against: Against = None, runs_dir: RunsDir = RUNS) -> None:
+    """Show how a candidate, or else the best, differs from its parent.
+
+    Example: evolve diff --id 3fa2 --against 91c0
+    """
+    from . import dossier
 
     archive = _open(name, runs_dir)
-    if id is not None:
-        terminal.say_json(candidate_json(archive, archive.candidate(id)))
-    else:
-        choice = tables.Choice(status or [], origin or [], limit)
-        if as_json:
-            tables.as_json(archive, choice)
-        elif as_csv:
-            tables.as_csv(archive, choice)
-        else:
-            tables.ranking(archive, choice, everything)
+    dossier.diff(archive, _chosen(archive, id), against)
+
+
+def report(name: RunName = None, output: Output = Path("report.html"), runs_dir: RunsDir = RUNS) -> None:
+    """Write a run as one HTML file, which works offline.
+
+    Example: evolve report -o report.html
+    """
+    from ..export import write_output
+    from ..report.page import render
+
+    archive = _open(name, runs_dir)
+    write_output(archive, output, render(archive))
+    if output.resolve().is_file() and output.parts[:2] != ("/", "dev"):
+        terminal.say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Open it in a browser.")
+
+
+def _at_most_one(options: dict[str, object]) -> None:
+    if len(given := [option for option, value in options.items() if value]) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} do not go together. Leave one out.")
+
+
+def _chosen(archive: Archive, id: str | None) -> Candidate:
+    if candidate := archive.leader() if id is None else archive.candidate(id):
+        return candidate
+    raise UsageError(f"{archive.store.folder} has no confirmed kernel yet. Choose a candidate with --id.")
 
 
 def _open(name: str | None, runs_dir: Path) -> Archive:

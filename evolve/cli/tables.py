@@ -94,12 +94,7 @@ def _heading(standings: Standings) -> str:
 
 
 def _row(standings: Standings, candidate: Candidate) -> list[str]:
-    standing, behind, card = (
-        standings.standing(candidate),
-        standings.behind(candidate),
-        standings.timed_on(candidate),
-    )
-    elsewhere = f"(on the {card.name}) " if card and card.name != standings.card else ""
+    standing, behind = standings.standing(candidate), standings.behind(candidate)
     return [
         str(standings.ranks.get(candidate.id, "")),
         candidate.id,
@@ -107,7 +102,7 @@ def _row(standings: Standings, candidate: Candidate) -> list[str]:
         "" if behind is None or standing == "best" else f"{behind:+.2%}",
         standing,
         candidate.origin,
-        elsewhere + (candidate.reason or candidate.note),
+        standings.remark(candidate) + (candidate.reason or candidate.note),
     ]
 
 

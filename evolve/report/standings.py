@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator
-from functools import cached_property
 
 from ..archive import Archive
 from ..evaluator.protocol import Machine, Result
@@ -13,6 +12,15 @@ from ..records import Candidate
 from ..text import microseconds
 
 RANKED = "ORDER BY score IS NULL, score, number"
+COUNTS = "SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC"
+RANKS = "SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number"
+CONFIRMED = "SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'"
+VERDICTS = """
+    SELECT candidate, json_extract(result_json, '$.comparison.verdict') FROM evaluations
+    WHERE rival = ? AND status = 'ok' ORDER BY number"""
+TIMINGS = """
+    SELECT candidate, machine FROM evaluations
+    WHERE mode IN ('screen', 'confirm') AND status != 'infra_error' ORDER BY number"""
 
 
 class Standings:
@@ -26,36 +34,19 @@ class Standings:
         self.machine, self.leader = archive.machine, archive.leader()
         self.card = self.machine.name if self.machine else archive.gpu.upper()
         self.result = archive.result(self.leader) if self.leader else Result("queued")
-
-    @cached_property
-    def counts(self) -> dict[str, int]:
-        return dict(self.store.rows("SELECT status, count(*) FROM candidates GROUP BY 1 ORDER BY 2 DESC"))
-
-    @cached_property
-    def ranks(self) -> dict[str, int]:
-        ranked = self.store.rows("SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number")
-        return {id: rank for rank, (id,) in enumerate(ranked, 1)}
-
-    @cached_property
-    def machines(self) -> dict[int, Machine]:
-        surveys = self.store.rows("SELECT number, survey FROM machines")
-        return {number: Machine(**json.loads(survey)) for number, survey in surveys}
-
-    @cached_property
-    def _confirmed(self) -> set[str]:
-        rows = self.store.rows("SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'")
-        return {id for (id,) in rows}
-
-    @cached_property
-    def _moved(self) -> dict[str, int]:
-        """The machine of each candidate's latest time, where the run has had more than one."""
-        timings = "SELECT candidate, machine FROM evaluations WHERE mode IN ('screen', 'confirm')"
-        return dict(self.store.rows(f"{timings} AND status != 'infra_error' ORDER BY number"))
+        rows = self.store.rows
+        self.counts: dict[str, int] = dict(rows(COUNTS))
+        self.ranks = {id: rank for rank, (id,) in enumerate(rows(RANKS), 1)}
+        surveys = rows("SELECT number, survey FROM machines")
+        self.machines = {number: Machine(**json.loads(survey)) for number, survey in surveys}
+        self.verdicts: dict[str, str] = dict(rows(VERDICTS, self.leader and self.leader.id))
+        self._confirmed = {id for (id,) in rows(CONFIRMED)}
+        self._timed_on: dict[str, int] = dict(rows(TIMINGS)) if len(self.machines) > 1 else {}
 
     def timed_on(self, candidate: Candidate) -> Machine | None:
         if candidate.time_us is None:
             return None
-        return self.machines.get(self._moved.get(candidate.id, 0)) if len(self.machines) > 1 else self.machine
+        return self.machines.get(self._timed_on.get(candidate.id, 0), self.machine)
 
     def standing(self, candidate: Candidate) -> str:
         """`best`, `confirmed` or `screened` for a correct kernel, and its status for any other."""
@@ -68,6 +59,14 @@ class Standings:
     def behind(self, candidate: Candidate) -> float | None:
         """How much longer than the best it takes, as a share."""
         return change(self.leader, candidate)
+
+    def remark(self, candidate: Candidate) -> str:
+        """What a reader must know to weigh its time."""
+        machine, verdict = self.timed_on(candidate), self.verdicts.get(candidate.id)
+        remarks = [f"on the {machine.name}"] if machine and machine.name != self.card else []
+        if verdict and (self.behind(candidate) or 0) < 0:
+            remarks.append(f"beside the best: {verdict.replace('_', ' ')}")
+        return f"({'; '.join(remarks)}) " if remarks else ""
 
     def best_line(self) -> str:
         leader, result = self.leader, self.result

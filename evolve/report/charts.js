@@ -1,0 +1,188 @@
+// The charts of times. A point that stands for a candidate opens its page.
+
+const MANY = 1500; // From so many points on, they are drawn smaller.
+const MOST_SEEDS = 12;
+
+function axis(title, more) {
+  const line = { gridcolor: colour("rule"), zeroline: false, automargin: true };
+  return { title: { text: title, standoff: 8 }, ...line, ...more };
+}
+
+async function draw(id, traces, layout) {
+  const chart = $(id);
+  const look = {
+    font: { family: colour("sans"), size: 11.5, color: colour("muted") },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    margin: { l: 8, r: 8, t: 30, b: 8 },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemsizing: "constant" },
+    hovermode: "closest",
+    hoverlabel: { bgcolor: colour("panel"), bordercolor: colour("rule"), font: { color: colour("ink") }, align: "left" },
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+  };
+  const size = { width: chart.clientWidth, height: chart.clientHeight };
+  await Plotly.react(chart, traces, { ...look, ...size, ...layout }, { displayModeBar: false, showTips: false });
+  chart.removeAllListeners("plotly_click");
+  chart.on("plotly_click", ({ points }) => {
+    if (points[0].customdata) location.hash = points[0].customdata;
+  });
+}
+
+function describe(candidate) {
+  const time = [candidate.measured, candidate.card && `on the ${candidate.card}`, candidate.standing];
+  const lines = [time.filter(Boolean).join(" "), `${maker(candidate)}: ${shorten(candidate.gist, 60)}`];
+  return [`<b>${label(candidate.id)}</b>`, ...lines.map(label)].join("<br>");
+}
+
+function points(candidates, x, y, more) {
+  return {
+    mode: "markers",
+    x: candidates.map(x),
+    y: candidates.map(y),
+    customdata: candidates.map((candidate) => candidate.id),
+    hovertext: candidates.map(describe),
+    hoverinfo: "text",
+    ...more,
+  };
+}
+
+/** A dashed line across the chart, where `along` is the axis that `value` is on. */
+function rule(along, value, text, logarithmic = false) {
+  if (!value) return [];
+  const across = along === "y" ? "x" : "y";
+  const span = { [`${across}ref`]: `${across} domain`, [`${across}0`]: 0, [`${across}1`]: 1 };
+  const line = { color: colour("muted"), width: 1, dash: "3px,3px" };
+  const shape = { type: "line", line, layer: "below", ...span, [`${along}0`]: value, [`${along}1`]: value };
+  const annotation = {
+    text: label(text),
+    showarrow: false,
+    [along]: logarithmic ? Math.log10(value) : value,
+    [`${across}ref`]: `${across} domain`,
+    [across]: 1,
+    xanchor: along === "y" ? "right" : "center",
+    yanchor: "bottom",
+    bgcolor: colour("paper"),
+    borderpad: 0,
+    yshift: 1,
+  };
+  return [{ shape, annotation }];
+}
+
+const rules = (...found) => ({
+  shapes: found.flat().map((each) => each.shape),
+  annotations: found.flat().map((each) => each.annotation),
+});
+
+/** The times worth telling apart: gains are small, and one bad kernel would flatten them all. */
+function nearTheBest(timed) {
+  const fastest = timed[0].time;
+  const low = Math.min(fastest, run.floor ?? fastest, run.baseline);
+  const typical = Math.min(timed[Math.floor(0.8 * (timed.length - 1))].time, 2 * fastest);
+  const firstBest = run.gains.length ? run.byId.get(run.gains[0].id).time : fastest;
+  const high = Math.max(typical, 1.01 * fastest, ...[run.baseline, firstBest].filter((us) => us < 2 * fastest));
+  return [low - 0.06 * (high - low), high + 0.08 * (high - low)];
+}
+
+function drawProgress() {
+  const along = chosen("progress-axis");
+  const minutes = along === "seconds" && run.end.seconds > 300;
+  const x = (moment) => moment[along] / (minutes ? 60 : 1);
+  const timed = run.candidates.filter((candidate) => candidate.time);
+  const range = timed.length && chosen("progress-range") === "near" ? nearTheBest(timed) : null;
+  const fits = (candidate) => candidate.time && !(range && candidate.time > range[1]);
+  const others = run.candidates.filter((candidate) => !fits(candidate) && candidate.standing !== "queued");
+  const size = run.candidates.length > MANY ? 3.5 : 6;
+
+  const traces = ORIGINS.map((origin) => {
+    const own = timed.filter((candidate) => candidate.origin === origin && fits(candidate));
+    const symbol = origin === "seed" ? "diamond" : "circle";
+    const marker = { color: colour(origin), size: origin === "seed" ? 8 : size, opacity: 0.7, symbol };
+    return points(own, x, (candidate) => candidate.time, { name: origin, marker });
+  });
+  const strips = [bestSoFar(x), ...offTheScale(others, x, timed.length > 0)];
+  const title = along === "evaluations" ? "evaluations" : `wall time, ${minutes ? "minutes" : "seconds"}`;
+  const scale = range ? { range } : { type: "log", autorange: true, visible: timed.length > 0 };
+  const split = !others.length ? 1 : timed.length ? 0.87 : 0.02;
+  return draw("progress-chart", [...traces, ...strips].filter((trace) => trace.x.length), {
+    showlegend: timed.length > 0,
+    xaxis: axis(title, { showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
+    yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, split - 0.01], ...scale }),
+    yaxis2: axis("", { domain: [Math.min(split, 0.99), 1], type: "category", showgrid: false, fixedrange: true }),
+    ...(timed.length ? rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)) : {}),
+  });
+}
+
+function bestSoFar(x) {
+  const gains = run.gains.map((gain) => ({ ...run.byId.get(gain.id), ...gain }));
+  const steps = gains.length ? [...gains, { ...gains.at(-1), ...run.end }] : [];
+  const size = steps.map((_, index) => (index < gains.length ? 8 : 0));
+  return points(steps, x, (step) => step.time, {
+    name: "confirmed best",
+    mode: "lines+markers",
+    line: { shape: "hv", color: colour("accent"), width: 2 },
+    marker: { size, opacity: 1, color: colour("accent"), line: { color: colour("paper"), width: 1 } },
+  });
+}
+
+/** What has no place on the scale of times goes in rows above it. */
+function offTheScale(candidates, x, brief) {
+  const row = (candidate) => (candidate.time ? "slower" : brief ? "no time" : candidate.standing);
+  const tint = (candidate) => (candidate.time ? candidate.origin : candidate.standing === "duplicate" ? "muted" : "bad");
+  return [...ORIGINS, "muted", "bad"].map((name) => {
+    const marker = { symbol: "line-ns", size: 9, opacity: 0.6, line: { color: colour(name), width: 1.5 } };
+    const own = candidates.filter((candidate) => tint(candidate) === name);
+    return points(own, x, row, { yaxis: "y2", showlegend: false, marker });
+  });
+}
+
+function drawField() {
+  const timed = run.candidates.filter((candidate) => candidate.time);
+  const seeds = timed.filter((candidate) => candidate.origin === "seed").slice(0, MOST_SEEDS);
+  const rows = timed.filter((candidate) => candidate.id === run.best || seeds.includes(candidate));
+  const name = (row) => (row.origin === "seed" ? shorten(row.gist.replace(/\.py$/, ""), 20) : `best, ${row.id}`);
+  const colours = rows.map((row) => colour(row.id === run.best ? "accent" : "seed"));
+  const trace = points(rows, (row) => row.time, (_, index) => index, {
+    mode: "markers+text",
+    text: rows.map((row) => count(Number(row.time.toPrecision(4)))),
+    textposition: "top center",
+    textfont: { color: colours },
+    cliponaxis: false,
+    marker: { color: colours, size: 8, symbol: rows.map((row) => (row.origin === "seed" ? "diamond" : "circle")) },
+    error_x: { array: rows.map((row) => row.error), color: colour("muted"), thickness: 1, width: 3 },
+  });
+  const ticks = { tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => `${label(name(row))}  `) };
+  const times = [...rows.map((row) => row.time), run.baseline, run.floor ?? run.baseline];
+  const [low, high] = [Math.min(...times), Math.max(...times)];
+  const logarithmic = high > 3 * low;
+  const [from, to] = logarithmic ? [low, high].map(Math.log10) : [0.995 * low, 1.005 * high];
+  const range = [from - 0.1 * (to - from), to + 0.1 * (to - from)];
+  return draw("field-chart", [trace], {
+    showlegend: false,
+    xaxis: axis("µs", { type: logarithmic ? "log" : "linear", range, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
+    yaxis: axis("", { ...ticks, range: [rows.length - 0.4, -0.7], fixedrange: true }),
+    ...rules(rule("x", run.baseline, run.baselineName, logarithmic), rule("x", run.floor, "floor", logarithmic)),
+  });
+}
+
+function drawSizes() {
+  const rates = run.sizes.every((size) => size.rate);
+  const x = run.sizes.map((size) => (rates ? size.bytes / 1e6 : label(size.case)));
+  const series = (name, key, tint) => ({
+    name: label(name),
+    mode: "lines+markers",
+    x,
+    y: run.sizes.map((size) => size[key]),
+    text: run.sizes.map((size) => label(size.case)),
+    hovertemplate: `%{text}<br>%{y:,.1f} ${rates ? "GB/s" : "µs"}<extra></extra>`,
+    line: { color: colour(tint), width: 2 },
+  });
+  const baseline = series(run.baselineName, rates ? "baselineRate" : "baselineTime", "seed");
+  const ticks = { type: "log", tickvals: x, tickformat: ".3~r", showgrid: false };
+  return draw("sizes-chart", [baseline, series("best", rates ? "rate" : "time", "accent")], {
+    xaxis: rates ? axis("MB moved", ticks) : axis("", { type: "category" }),
+    yaxis: axis(rates ? "GB/s" : "µs", { rangemode: "tozero", tickformat: ",~r" }),
+    ...rules(rates ? rule("y", run.peakRate, "the memory's peak") : []),
+  });
+}
+
+const chosen = (id) => $(id).querySelector('[aria-pressed="true"]').value;

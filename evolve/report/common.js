@@ -1,0 +1,69 @@
+// What the scripts share. Text from a run enters the page only as text nodes, or through `label` in a chart.
+"use strict";
+
+const ORIGINS = ["seed", "tuner", "llm", "agent"];
+const $ = (id) => document.getElementById(id);
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+/** The overview pack, with `byId` added. `main.js` fills it. */
+const run = {};
+
+/** The records of one of `packs.py`'s packs. */
+async function unpack(name) {
+  const text = atob($(`${name}-pack`).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  const opened = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const lines = (await new Response(opened).text()).split("\n");
+  return lines.filter(Boolean).map((line) => JSON.parse(line));
+}
+
+/** Characters that would hide or reorder text are spelled out, as in the terminal. */
+function plain(text) {
+  const spell = (found) => {
+    const code = found.charCodeAt(0).toString(16);
+    return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
+  };
+  return String(text).replaceAll("\r\n", "\n").replace(run.control, spell);
+}
+
+/** Children may be nodes, text, lists of those, or false for nothing. */
+function element(tag, attributes, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) if (value) node.setAttribute(name, value);
+  for (const child of children.flat(Infinity)) {
+    if (child || child === 0) node.append(child instanceof Node ? child : plain(child));
+  }
+  return node;
+}
+
+function table(columns, rows, classOf) {
+  const row = (tag, cells) => element("tr", {}, cells.map((cell, i) => element(tag, { class: classOf(i) }, cell)));
+  const head = element("thead", {}, row("th", columns));
+  const body = element("tbody", {}, rows.map((cells) => row("td", cells)));
+  return element("div", { class: "scroll" }, element("table", {}, head, body));
+}
+
+/** Plotly reads tags and entities in text. */
+const label = (text) => plain(text).replace(/[&<>%]/g, (found) => `&#${found.charCodeAt(0)};`);
+const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const count = (number) => number.toLocaleString("en-US");
+const muted = (...text) => element("p", { class: "muted" }, text);
+const link = (id) => element("a", { class: "id", href: `#${id}` }, id);
+const standing = (candidate) => element("span", { class: `standing ${candidate.standing}` }, candidate.standing);
+const maker = (candidate) => candidate.request?.model ?? candidate.origin;
+const isConfirmed = (candidate) => ["best", "confirmed"].includes(candidate.standing);
+
+/** In time, so negative is faster. */
+function change(before, after) {
+  if (!before?.time || !after.time || before === after) return "";
+  const percent = 100 * (after.time / before.time - 1);
+  return `${percent < 0 ? "−" : "+"}${Math.abs(percent).toFixed(2)}%`;
+}
+
+/** From its seed down to itself. */
+function lineage(candidate) {
+  const line = [];
+  for (let step = candidate; step; step = run.byId.get(step.parent)) line.push(step);
+  return line.reverse();
+}

@@ -1,0 +1,136 @@
+"""What a run comes to: its headline, the winner's story, the grid, the failures and each proposer's yield."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import features
+from ..evaluator.protocol import Json, UsageError
+from ..records import FAILURES, Candidate
+from .evidence import gigabytes_per_second
+from .history import History
+from .standings import change
+
+REASONS = 8
+
+
+def headline(run: History) -> Json | None:
+    leader, result = run.leader, run.result
+    if not (leader and leader.time_us):
+        return None
+    machine, case = run.timed_on(leader), result.cases[-1] if result.cases else None
+    sanitized = [each.result for each in run.evaluations_of[leader.id] if each.mode == "sanitize"]
+    seed = leader if leader.origin == "seed" else next(iter(run.seeds), None)
+    promoted = next(each for each in run.promotions if each.candidate == leader.id)
+    return {
+        "machine": machine,
+        "seed": seed,
+        "over_seed": change(seed, leader),
+        "over_floor": leader.time_us / machine.floor_us - 1 if machine and machine.floor_us else None,
+        "rate": case and gigabytes_per_second(case.bytes_moved, case.time_us),
+        "sanitized": next((each for each in reversed(sanitized) if each.status == "ok"), None),
+        "promoted_at": bisect.bisect_right(run.screenings, promoted.finished),
+    }
+
+
+def story(run: History) -> list[Json]:
+    """A step's gain is over the last one that ran. If the two were timed in turn, that counts."""
+    steps: list[Json] = []
+    parent, timed, known = None, None, list[str]()
+    for step in run.line:
+        used = known
+        with contextlib.suppress(UsageError):  # Its own page says that its file is damaged.
+            used = [technique.name for technique in features.techniques(run.archive.source(step))]
+        met = [each.result for each in run.evaluations_of[step.id] if timed and each.rival == timed.id]
+        duel = met[-1].comparison if met else None
+        duel = duel if duel and duel.verdict != "rival_failed" else None
+        steps.append(
+            {
+                "candidate": step,
+                "change": -duel.gain if duel else change(timed, step),
+                "error": duel and duel.error,
+                "turned": _turned(parent, step) if parent else [],
+                "added": [name for name in used if name not in known],
+                "dropped": [name for name in known if name not in used],
+            }
+        )
+        parent, timed, known = step, step if step.status == "ok" else timed, used
+    return steps
+
+
+def _turned(before: Candidate, after: Candidate) -> list[tuple[str, str, str]]:
+    return [
+        (name, repr(before.knobs[name]), repr(value))
+        for name, value in after.knobs.items()
+        if before.knobs.get(name, value) != value
+    ]
+
+
+def grid(run: History) -> Json:
+    """MAP-Elites' five axes, as rows of three and columns of two. Only those with an elite are drawn."""
+    cells: dict[tuple[str, ...], dict[tuple[str, ...], Candidate]] = defaultdict(dict)
+    for elite in run.elites:
+        words = tuple(elite.cell.split())
+        cells[words[:3]][words[3:]] = run.by_id[elite.best]
+    columns = {column for row in cells.values() for column in row}
+    in_order = sorted(columns, key=lambda words: (words[0], words[1][0] == ">", len(words[1]), words[1]))
+    return {"axes": features.AXES, "columns": in_order, "rows": sorted(cells.items())}
+
+
+def failures(run: History) -> list[list[Candidate]]:
+    """The commonest reasons. Those that differ only in their numbers are one."""
+    kinds: dict[tuple[str, str], list[Candidate]] = defaultdict(list)
+    for candidate in run.candidates:
+        if candidate.status in (*FAILURES, "infra_error"):
+            kinds[candidate.status, re.sub(r"-?\d[\d.e+-]*", "", gist(candidate.reason))].append(candidate)
+    return sorted(kinds.values(), key=len, reverse=True)[:REASONS]
+
+
+def gist(text: str | None) -> str:
+    return " ".join((text or "")[:400].split())[:160]
+
+
+@dataclass
+class Yield:
+    proposals: int = 0
+    correct: int = 0
+    improved: int = 0  # Faster than the parent, be it by noise.
+    bests: int = 0
+    saved: float = 0.0  # The share of the time that its new bests took off, compounded.
+    seconds: float = 0.0
+    tokens: int = 0
+    cost: float | None = None
+
+
+def yields(run: History) -> dict[str, dict[str, Yield]]:
+    def operator(candidate: Candidate) -> str:
+        request = run.request(candidate)
+        return request.operator if request else "knobs"
+
+    return {"proposer": _tally(run, run.maker), "operator": _tally(run, operator)}
+
+
+def _tally(run: History, key: Callable[[Candidate], str]) -> dict[str, Yield]:
+    tallies: dict[str, Yield] = defaultdict(Yield)
+    for candidate in run.candidates:
+        if candidate.parent is None:
+            continue
+        tally = tallies[key(candidate)]
+        tally.proposals += 1
+        tally.correct += candidate.status == "ok"
+        tally.improved += (change(run.by_id[candidate.parent], candidate) or 0) < 0
+        for evaluation in run.evaluations_of[candidate.id]:
+            result = evaluation.result
+            tally.seconds += result.seconds
+            if evaluation.promoted and candidate.status == "ok":
+                tally.bests += 1
+                tally.saved += (1 - tally.saved) * (result.comparison.gain if result.comparison else 0)
+        if request := run.request(candidate):
+            tally.tokens += request.tokens
+            tally.cost = tally.cost if request.cost is None else (tally.cost or 0) + request.cost
+    return dict(sorted(tallies.items(), key=lambda item: (-item[1].saved, -item[1].proposals)))

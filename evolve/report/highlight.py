@@ -1,0 +1,75 @@
+"""Pygments, a line at a time, since a run's programs share most of their lines."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
+
+Span = tuple[str, str]  # A class of `report.css`, and its text.
+LONGEST = 400
+CLASSES: dict[_TokenType, str] = {
+    Comment.Preproc: "keyword",
+    Comment: "comment",
+    Keyword.Type: "builtin",
+    Keyword: "keyword",
+    Operator.Word: "keyword",
+    String: "string",
+    Number: "literal",
+    Name.Builtin: "builtin",
+    Name.Decorator: "function",
+    Name.Function: "function",
+    Name.Class: "function",
+}
+LONG_STRING = re.compile(r"(\"\"\"|''')(.*?)\1", re.DOTALL)
+NATIVE = re.compile(r"__global__|__device__|#include|;\n")
+
+
+def languages(source: str) -> list[str]:
+    """For each line. The kernel itself is often CUDA or C inside one of Python's long strings."""
+    found, line, position = ["python"] * (source.count("\n") + 1), 0, 0
+    for string in LONG_STRING.finditer(source):
+        line += source.count("\n", position, string.start())
+        position, body = string.start(), string[2]
+        if count := body.count("\n"):
+            inside = list(_native(body)) if NATIVE.search(body) else ["string"] * (count + 1)
+            found[line + 1 : line + count] = inside[1:-1]
+            found[line + count] = "string"
+    return found
+
+
+def _native(body: str) -> Iterator[str]:
+    if "/*" not in body:
+        yield from ["cuda"] * (body.count("\n") + 1)
+        return
+    in_comment = False
+    for line in body.split("\n"):
+        yield "comment" if in_comment else "cuda"
+        if "/*" in line or "*/" in line:
+            in_comment = line.rfind("/*") > line.rfind("*/")
+
+
+def spans(line: str, language: str) -> list[Span]:
+    if language in ("string", "comment"):
+        return [(language, line)]
+    if len(line) > LONGEST:
+        return [("", line)]
+    tokens = _lexer(language).get_tokens_unprocessed(line + "\n")
+    runs = itertools.groupby(tokens, lambda token: _class(token[1]))
+    merged = ((kind, "".join(token[2] for token in run).removesuffix("\n")) for kind, run in runs)
+    return [span for span in merged if span[1]]
+
+
+@functools.cache
+def _lexer(language: str) -> Lexer:
+    return get_lexer_by_name(language)
+
+
+@functools.cache
+def _class(token: _TokenType) -> str:
+    return next((name for kind, name in CLASSES.items() if token[: len(kind)] == kind), "")
