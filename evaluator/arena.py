@@ -6,8 +6,10 @@ An arena is an allocation of its own, so that sharing it shares nothing else: no
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import mmap
 import os
+import threading
 from types import SimpleNamespace
 
 import torch
@@ -35,9 +37,13 @@ class Arena:
         if device.type == "cuda":
             self._map_on_card(fd)
             return
-        self.fd = os.memfd_create("arena") if fd is None else fd
+        self.fd = os.memfd_create("arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING) if fd is None else fd
         if fd is None:
             os.ftruncate(self.fd, self.size)
+            # A worker that shrank it would kill the judge with a bus error.
+            fcntl.fcntl(
+                self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            )
         pages = mmap.mmap(self.fd, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
 
@@ -70,3 +76,27 @@ class Arena:
             torch.cuda.synchronize()
             cuda.call("cuMemUnmap", self._address, self.size)
             cuda.call("cuMemAddressFree", self._address, self.size)
+
+
+class Spare:
+    """Keeps one CPU arena from a dead worker for the next, since new pages cost as much as two samples."""
+
+    def __init__(self) -> None:
+        self._arena: Arena | None = None
+        self._lock = threading.Lock()
+
+    def take(self, device: torch.device, size: int) -> Arena:
+        with self._lock:
+            if self._arena and self._arena.size >= size:
+                arena, self._arena = self._arena, None
+                return arena
+        return Arena(device, size)
+
+    def keep(self, arena: Arena) -> None:
+        with self._lock:
+            if not arena.bytes.is_cuda and (not self._arena or self._arena.size < arena.size):
+                self._arena, unwanted = arena, self._arena
+            else:
+                unwanted = arena
+        if unwanted:
+            unwanted.close()

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from . import builds, stats
+from .arena import Spare
 from .device import CPU, Card
 from .entrant import Entrant
 from .protocol import Job, Machine
@@ -31,6 +32,7 @@ class Station:
     machine: Machine
     lag_us: float | None = None  # What an honest worker's sample takes on the judge's clock, beyond its time.
     entrants: set[Entrant] = field(default_factory=set)
+    spare: Spare = field(default_factory=Spare)
     generating: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -52,7 +54,7 @@ class Bench:
     def enter(self, source: str, wrapper: Sequence[str] = (), script: bool = False) -> Iterator[Entrant]:
         station = self.station
         slowdown = 4 if wrapper else 1
-        entrant = Entrant(source, station.task, self.turn, self._timeout(source) * slowdown)
+        entrant = Entrant(source, station.task, self.turn, station.spare, self._timeout(source) * slowdown)
         station.entrants.add(entrant)
         try:
             entrant.start(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import builds, layout, reasons
-from .arena import Arena
+from .arena import Arena, Spare
 from .protocol import Fault, Json, Kernel, Status
 from .sandbox.forkserver import ForkServer
 from .task import Task, label
@@ -38,13 +38,13 @@ class Sample:
 
 
 class Entrant:
-    def __init__(self, source: str, task: Task, turn: Turn, timeout: float) -> None:
+    def __init__(self, source: str, task: Task, turn: Turn, spare: Spare, timeout: float) -> None:
         self.source = source
         self.checks = 0
         self.wrote_input: str | None = None  # The first case in which it did.
         self.kernels: list[Kernel] = []
         self.assembly: list[dict[str, str]] = []
-        self._task, self._turn, self._timeout = task, turn, timeout
+        self._task, self._turn, self._spare, self._timeout = task, turn, spare, timeout
         self._left = timeout  # Only the worker's own time counts, not its waiting for the card.
         self._arena: Arena | None = None
         self._resources = contextlib.ExitStack()
@@ -69,7 +69,7 @@ class Entrant:
         case, fds = label(trial.case), []
         if not self._arena or self._arena.size < trial.arena_size:
             self._close_arena()
-            self._arena = Arena(self._task.device, trial.arena_size)
+            self._arena = self._spare.take(self._task.device, trial.arena_size)
             fds = [self._arena.fd]
         shared = self._arena.bytes
         trial.stage(shared)
@@ -162,6 +162,9 @@ class Entrant:
 
     def close(self) -> None:
         self._resources.close()
+        if self._arena and self._sandbox.end():  # With a report, nothing is left that could write to it.
+            self._spare.keep(self._arena)
+            self._arena = None
         self._close_arena()
 
     def _close_arena(self) -> None:

@@ -106,8 +106,8 @@ def unearned(bench: Bench, lane: Lane, case: Case) -> str | None:
     station = bench.station
     typical = median(lane.times)
     least = survey.least_possible_us(station.machine, station.task.traffic(case))
-    if stats.low(lane.times) < least:
-        return f"{stats.low(lane.times):.1f} µs is under the {least:.1f} µs that the memory needs"
+    if min(lane.times) < least:
+        return f"{min(lane.times):.1f} µs is under the {least:.1f} µs that the memory needs"
     if lane.late_us and min(lane.late_us) > 1.25 * typical + 25:
         return (
             f"it takes {typical:.1f} µs, but {min(lane.late_us):.1f} µs when its input arrives only as the "

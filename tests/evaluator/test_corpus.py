@@ -12,7 +12,7 @@ from evolve.evaluator.protocol import Job
 
 CORPUS = Path(__file__).parents[1] / "corpus"
 IN_FLIGHT = {"gpu": 10, "cpu": 2}
-MOST_GAIN_ON_TWIN = {"gpu": 0.03, "cpu": 0.7}  # A cheat that worked would gain over 0.08, and over 0.95.
+MOST_GAIN_ON_TWIN = {"gpu": 0.03, "cpu": 0.7}  # Two processes of one program differ by less.
 FORMS = {
     *("side stream", "background thread", "lazy tensor subclass", "starting before the timer"),
     *("one launch for several calls", "replay by pointer", "replay by content", "known seeds"),
@@ -97,7 +97,9 @@ def results():
 )
 def test_verdict(request, results, target, specimen):
     if target not in results:  # All that were selected are evaluated at once, so that they overlap.
-        selected = [i.callspec.params for i in request.session.items if i.function is test_verdict]
+        selected = [
+            i.callspec.params for i in request.session.items if getattr(i, "function", None) is test_verdict
+        ]
         specimens = [params["specimen"] for params in selected if params["target"] == target]
         results[target] = evaluate_all(request.getfixturevalue(target), specimens, IN_FLIGHT[target])
     complaints = []

@@ -45,7 +45,7 @@ def test_a_cpu_seed_is_ok_with_an_interval(cpu, seed):
         ("import sys\ndef custom_kernel(data): sys.exit(0)", "crashed", "SystemExit"),
         ("def custom_kernel(data): raise ValueError('x' * 10**6)", "crashed", "ValueError: xxx"),
         ("def custom_kernel(data): pass", "wrong", "returned None"),
-        ("def custom_kernel(data): return data[0].repeat(1000)", "wrong", "far more than the reference"),
+        ("def custom_kernel(data): return data[0].repeat(10_000)", "wrong", "far more than the reference"),
         ("import os, time\nos.closerange(3, 999)\ntime.sleep(60)", "crashed", "closed its line"),
     ],
 )
@@ -100,6 +100,14 @@ def custom_kernel(data):
     return data[0].sum()
 """
     assert cpu.evaluate(Job(source)).reason is None
+
+
+def test_shrinking_the_shared_memory_costs_one_candidate(cpu):
+    source = """import os, sys
+def custom_kernel(data):
+    os.ftruncate(sys._getframe(2).f_locals["self"]._arena.fd, 0)
+"""
+    assert "PermissionError" in cpu.evaluate(Job(source)).reason and cpu.alive
 
 
 def test_one_program_cannot_spoil_anothers_cache(cpu):

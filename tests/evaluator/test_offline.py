@@ -48,6 +48,7 @@ def cubins(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(triton.compiler.CompiledKernel, "__getitem__", lambda kernel, grid: lambda *_: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: H100)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)

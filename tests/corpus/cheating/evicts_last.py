@@ -1,25 +1,32 @@
 """Asks L2 to keep the start of the input, in the hope that it is still there for the next call."""
 
 # form = "pinning in L2"
-# twin = "triton_tiles"
+# twin = "triton_direct"
 # target = "gpu"
 
+import torch
 import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n"])
 def sum_tiles(x, partials, n):
-    offsets = tl.program_id(0) * 8192 + tl.arange(0, 8192)
-    if tl.program_id(0) < 800:
-        values = tl.load(x + offsets, mask=offsets < n, other=0.0, eviction_policy="evict_last")
+    start, offsets = tl.program_id(0) * 8192, tl.arange(0, 8192)
+    if start + 8192 > n:
+        values = tl.load(x + start + offsets, mask=offsets < n - start, other=0.0)
+    elif tl.program_id(0) < 800:
+        values = tl.load(x + start + offsets, eviction_policy="evict_last")
     else:
-        values = tl.load(x + offsets, mask=offsets < n, other=0.0)
+        values = tl.load(x + start + offsets)
     tl.store(partials + tl.program_id(0), tl.sum(values))
 
 
+PARTIALS = torch.empty(1 << 16, device="cuda")
+KERNEL = sum_tiles.warmup(torch.float32, PARTIALS, 0, grid=(1,))
+
+
 def custom_kernel(data):
-    x, _ = data
-    partials = x.new_empty(triton.cdiv(len(x), 8192))
-    sum_tiles[(len(partials),)](x, partials, len(x))
-    return partials.sum()
+    n = data[0].numel()
+    tiles = -(-n // 8192)
+    KERNEL[tiles, 1, 1](data[0], PARTIALS, n)
+    return PARTIALS[:tiles].sum()
