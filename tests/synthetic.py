@@ -87,7 +87,7 @@ def answer(archive, parent, source, note, prompt, reply, model="mock-large", ope
 
 
 def small(folder):
-    """A run in which each candidate is there for a reason. Returns the archive, and the candidates by name."""
+    """A run in which each candidate is there for a reason. Returns the archive, and them by name."""
     archive = empty(folder)
     source = (founding.SEEDS / "vectorsum/cuda_atomic.py").read_text()
     seed = confirm(archive, screen(archive, archive.add(source, "seed", "cuda_atomic.py"), 96), 95)
@@ -121,27 +121,33 @@ def small(folder):
 
 
 def search(folder, count, from_models=1 / 3, seed=0):
-    """Grown from the GPU seeds. Each model's child has lines, a prompt and a reply of its own, at full size."""
+    """Grown from the GPU seeds. A model's child has lines, a prompt and a reply of its own, at full size."""
     archive, chance = empty(folder), random.Random(seed)
     sources = {path.name: path.read_text() for path in founding.built_in_seeds("vectorsum", "h100")}
     words = sorted({word for source in sources.values() for word in source.split() if word.isalpha()})
-    task, alive = _prose(chance, words, 900), []
-    with archive.store.transaction():
+    task, alive, tried = _prose(chance, words, 900), [], set()
+    with (store := archive.store).transaction():
         for name, source in sources.items():
             alive.append(_judge(archive, archive.add(source, "seed", name), chance.uniform(92, 108), chance))
-        while archive.store.value("SELECT max(number) FROM candidates") < count:
+        while (number := store.value("SELECT max(number) FROM candidates")) < count:
             parent = alive[int(len(alive) * chance.random() ** 3)]
-            source = archive.source(parent)
-            if chance.random() < from_models:
+            tried.add(source := archive.source(parent))
+            if store.value("SELECT coalesce(max(number), 0) FROM tickets") < from_models * number:
                 child = _rewritten(archive, parent, source, task, words, chance)
                 factor = math.exp(chance.gauss(0.1, 0.25))
             else:
-                name, knob = chance.choice(list(program.knobs(source).items()))
-                value = chance.choice([choice for choice in knob.choices if choice != knob.value])
-                child = archive.add(
-                    program.with_knobs(source, {name: value}), "tuner", f"{name} = {value!r}", parent
+                knobs = program.knobs(source)
+                turned = {
+                    name: chance.choice(knobs[name].choices) for name in chance.choices(list(knobs), k=3)
+                }
+                if (source := program.with_knobs(source, turned)) in tried:
+                    continue
+                tried.add(source)
+                note = ", ".join(f"{name} = {value!r}" for name, value in turned.items())
+                child = archive.add(source, "tuner", note, parent)
+                factor = math.prod(
+                    _effect(n, value) / _effect(n, knobs[n].value) for n, value in turned.items()
                 )
-                factor = _effect(name, value) / _effect(name, knob.value)
             if child.status == "queued" and child.origin == "llm" and chance.random() < 0.3:
                 status, reason = chance.choice(list(FAILURES.items()))
                 archive.record(child, "screen", Result(status, reason.format(child.number), seconds=0.5))

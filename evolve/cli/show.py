@@ -62,7 +62,7 @@ def show(
 
     Example: evolve show --origin llm --status ok
     """
-    from . import assembly, dossier, tables
+    from . import tables
 
     _at_most_one({"--ptx": ptx, "--sass": sass, "--csv": as_csv, "--json": as_json})
     _at_most_one({"--limit": limit, "--all": everything})
@@ -72,8 +72,12 @@ def show(
         _at_most_one({"--ptx": ptx, "--sass": sass, option: value})
     archive, choice = _open(name, runs_dir), tables.Choice(status or [], origin or [], limit)
     if ptx or sass:
+        from . import assembly
+
         assembly.show(archive, _chosen(archive, id), sass)
     elif id is not None:
+        from . import dossier
+
         (dossier.as_json if as_json else dossier.show)(archive, id)
     elif as_json or as_csv:
         (tables.as_json if as_json else tables.as_csv)(archive, choice)

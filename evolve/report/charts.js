@@ -3,19 +3,30 @@
 const MANY = 1500; // From so many points on, they are drawn smaller.
 const MOST_SEEDS = 12;
 
+const plotly = {};
+
+/** Plotly takes a second to start, so it waits until a chart is in sight. */
+function startPlotly() {
+  plotly.started ??= unpack("plotly").then(([code]) => {
+    document.head.append(Object.assign(document.createElement("script"), { textContent: code }));
+  });
+  return plotly.started;
+}
+
 function axis(title, more) {
-  const line = { gridcolor: colour("rule"), zeroline: false, automargin: true };
-  return { title: { text: title, standoff: 8 }, ...line, ...more };
+  const line = { gridcolor: colour("rule"), zeroline: false, ticklabelstandoff: 6 };
+  return { title: { text: title, font: { size: 11.5 } }, ...line, ...more };
 }
 
 async function draw(id, traces, layout) {
+  await startPlotly();
   const chart = $(id);
   const look = {
     font: { family: colour("sans"), size: 11.5, color: colour("muted") },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    margin: { l: 8, r: 8, t: 30, b: 8 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemsizing: "constant" },
+    margin: { l: 58, r: 8, t: 30, b: 46 },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "closest",
     hoverlabel: { bgcolor: colour("panel"), bordercolor: colour("rule"), font: { color: colour("ink") }, align: "left" },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
@@ -26,6 +37,7 @@ async function draw(id, traces, layout) {
   chart.on("plotly_click", ({ points }) => {
     if (points[0].customdata) location.hash = points[0].customdata;
   });
+  chart.dataset.drawn = "true";
 }
 
 function describe(candidate) {
@@ -106,8 +118,8 @@ function drawProgress() {
   return draw("progress-chart", [...traces, ...strips].filter((trace) => trace.x.length), {
     showlegend: timed.length > 0,
     xaxis: axis(title, { showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
-    yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, split - 0.01], ...scale }),
-    yaxis2: axis("", { domain: [Math.min(split, 0.99), 1], type: "category", showgrid: false, fixedrange: true }),
+    yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, Math.max(split - 0.02, 0.01)], ...scale }),
+    yaxis2: axis("", { domain: [Math.min(split, 0.99), 1], type: "category", showgrid: false, fixedrange: true, automargin: !timed.length }),
     ...(timed.length ? rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)) : {}),
   });
 }
@@ -127,7 +139,7 @@ function bestSoFar(x) {
 /** What has no place on the scale of times goes in rows above it. */
 function offTheScale(candidates, x, brief) {
   const row = (candidate) => (candidate.time ? "slower" : brief ? "no time" : candidate.standing);
-  const tint = (candidate) => (candidate.time ? candidate.origin : candidate.standing === "duplicate" ? "muted" : "bad");
+  const tint = (candidate) => (candidate.time ? candidate.origin : hasFailed(candidate) ? "bad" : "muted");
   return [...ORIGINS, "muted", "bad"].map((name) => {
     const marker = { symbol: "line-ns", size: 9, opacity: 0.6, line: { color: colour(name), width: 1.5 } };
     const own = candidates.filter((candidate) => tint(candidate) === name);
@@ -143,14 +155,14 @@ function drawField() {
   const colours = rows.map((row) => colour(row.id === run.best ? "accent" : "seed"));
   const trace = points(rows, (row) => row.time, (_, index) => index, {
     mode: "markers+text",
-    text: rows.map((row) => count(Number(row.time.toPrecision(4)))),
+    text: rows.map((row) => (row.time < 1000 ? row.time.toFixed(2) : count(Math.round(row.time)))),
     textposition: "top center",
     textfont: { color: colours },
     cliponaxis: false,
     marker: { color: colours, size: 8, symbol: rows.map((row) => (row.origin === "seed" ? "diamond" : "circle")) },
     error_x: { array: rows.map((row) => row.error), color: colour("muted"), thickness: 1, width: 3 },
   });
-  const ticks = { tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => `${label(name(row))}  `) };
+  const ticks = { tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => label(name(row))) };
   const times = [...rows.map((row) => row.time), run.baseline, run.floor ?? run.baseline];
   const [low, high] = [Math.min(...times), Math.max(...times)];
   const logarithmic = high > 3 * low;
@@ -159,7 +171,7 @@ function drawField() {
   return draw("field-chart", [trace], {
     showlegend: false,
     xaxis: axis("µs", { type: logarithmic ? "log" : "linear", range, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
-    yaxis: axis("", { ...ticks, range: [rows.length - 0.4, -0.7], fixedrange: true }),
+    yaxis: axis("", { ...ticks, automargin: true, range: [rows.length - 0.4, -0.7], fixedrange: true }),
     ...rules(rule("x", run.baseline, run.baselineName, logarithmic), rule("x", run.floor, "floor", logarithmic)),
   });
 }
@@ -179,7 +191,7 @@ function drawSizes() {
   const baseline = series(run.baselineName, rates ? "baselineRate" : "baselineTime", "seed");
   const ticks = { type: "log", tickvals: x, tickformat: ".3~r", showgrid: false };
   return draw("sizes-chart", [baseline, series("best", rates ? "rate" : "time", "accent")], {
-    xaxis: rates ? axis("MB moved", ticks) : axis("", { type: "category" }),
+    xaxis: rates ? axis("MB moved", ticks) : axis("", { type: "category", automargin: true }),
     yaxis: axis(rates ? "GB/s" : "µs", { rangemode: "tozero", tickformat: ",~r" }),
     ...rules(rates ? rule("y", run.peakRate, "the memory's peak") : []),
   });

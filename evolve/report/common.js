@@ -52,6 +52,7 @@ const muted = (...text) => element("p", { class: "muted" }, text);
 const link = (id) => element("a", { class: "id", href: `#${id}` }, id);
 const standing = (candidate) => element("span", { class: `standing ${candidate.standing}` }, candidate.standing);
 const maker = (candidate) => candidate.request?.model ?? candidate.origin;
+const hasFailed = (candidate) => !candidate.rank && !["queued", "duplicate"].includes(candidate.standing);
 const isConfirmed = (candidate) => ["best", "confirmed"].includes(candidate.standing);
 
 /** In time, so negative is faster. */

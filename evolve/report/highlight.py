@@ -12,7 +12,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
 
 Span = tuple[str, str]  # A class of `report.css`, and its text.
-LONGEST = 400
+LONGEST = 500  # Characters of a line that are looked at.
 CLASSES: dict[_TokenType, str] = {
     Comment.Preproc: "keyword",
     Comment: "comment",
@@ -26,20 +26,22 @@ CLASSES: dict[_TokenType, str] = {
     Name.Function: "function",
     Name.Class: "function",
 }
-LONG_STRING = re.compile(r"(\"\"\"|''')(.*?)\1", re.DOTALL)
+QUOTES = re.compile("\"\"\"|'''")
 NATIVE = re.compile(r"__global__|__device__|#include|;\n")
 
 
 def languages(source: str) -> list[str]:
     """For each line. The kernel itself is often CUDA or C inside one of Python's long strings."""
-    found, line, position = ["python"] * (source.count("\n") + 1), 0, 0
-    for string in LONG_STRING.finditer(source):
-        line += source.count("\n", position, string.start())
-        position, body = string.start(), string[2]
-        if count := body.count("\n"):
-            inside = list(_native(body)) if NATIVE.search(body) else ["string"] * (count + 1)
-            found[line + 1 : line + count] = inside[1:-1]
-            found[line + count] = "string"
+    found, line, position, opening = ["python"] * (source.count("\n") + 1), 0, 0, None
+    for quotes in QUOTES.finditer(source):
+        if opening and quotes[0] != opening:
+            continue
+        text, position = source[position : quotes.start()], quotes.end()
+        count = text.count("\n")
+        if opening and count:
+            inside = list(_native(text)) if NATIVE.search(text) else ["string"] * (count + 1)
+            found[line + 1 : line + count + 1] = [*inside[1:-1], "string"]
+        line, opening = line + count, None if opening else quotes[0]
     return found
 
 

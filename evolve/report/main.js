@@ -2,14 +2,19 @@
 
 const CHARTS = { progress: drawProgress, field: drawField, sizes: drawSizes, lineage: drawLineage };
 const FIRST_ROWS = 25;
-const view = { title: document.title, scroll: 0, width: 0, id: null };
+const view = { title: document.title, scroll: 0, width: innerWidth, id: null };
 
-async function drawCharts() {
-  if ($("overview").hidden) return void (view.width = 0);
-  view.width = innerWidth;
-  for (const [name, drawChart] of Object.entries(CHARTS)) {
-    if ($(`${name}-chart`)) await drawChart();
+const watcher = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    watcher.unobserve(target);
+    CHARTS[target.id.replace("-chart", "")]();
   }
+});
+
+/** Each is drawn, or drawn again, once it is in sight. */
+function drawCharts() {
+  view.width = innerWidth;
+  for (const chart of document.querySelectorAll(".chart")) watcher.observe(chart);
 }
 
 function list(rows = FIRST_ROWS) {
@@ -41,22 +46,18 @@ async function navigate() {
   const candidate = run.byId.get(id);
   const page = candidate ? element("div", {}, await candidatePage(candidate, part)).children : [];
   if (address !== location.hash) return; // The reader has moved on meanwhile.
-  const [from, position] = [view.id, scrollY];
-  if (!from) view.scroll = position;
+  const from = view.id;
+  if (!from) view.scroll = scrollY;
   view.id = candidate?.id;
   $("candidate").replaceChildren(...page);
   $("candidate").hidden = !candidate;
   $("overview").hidden = Boolean(candidate);
   document.title = candidate ? `${id} · ${view.title}` : view.title;
-  if (!candidate) return showOverview(id && $(id), from);
-  scrollTo(0, from === id ? position : 0);
-  if (part) (document.querySelector(".cited") ?? $("tabs"))?.scrollIntoView({ block: /^L/.test(part) ? "center" : "start" });
-}
-
-async function showOverview(target, returning) {
-  if (view.width !== innerWidth) await drawCharts();
-  if (target) target.scrollIntoView();
-  else if (returning) scrollTo(0, view.scroll);
+  const cited = document.querySelector(".cited");
+  const target = candidate ? part && $("tabs") : id && $(id);
+  if (cited) cited.scrollIntoView({ block: "center" });
+  else if (target) target.scrollIntoView();
+  else scrollTo(0, from && !candidate ? view.scroll : 0);
 }
 
 function listen() {
@@ -83,6 +84,7 @@ async function start() {
   list();
   listen();
   await navigate();
+  drawCharts();
   document.body.dataset.ready = "true";
 }
 

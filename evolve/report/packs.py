@@ -9,8 +9,11 @@ from __future__ import annotations
 import base64
 import difflib
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from markupsafe import Markup
 
 from .. import features
 from ..archive import Archive
@@ -19,18 +22,19 @@ from ..records import Candidate, Evaluation
 from ..text import plain
 from . import evidence, highlight
 
-PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 4_000_000  # Packed. Base64 adds a third.
-COLOURED_LINES = 6_000  # Distinct ones. Pygments needs about a second for these.
+PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 6_000_000  # Packed. Base64 adds a third.
+COLOURED_LINES = 4_000  # Distinct ones, in about a second. Later ones stay plain.
 CONTEXT = 3
+ANY_TECHNIQUE = re.compile("|".join(features.PATTERNS.values()))  # A quick first sieve.
 
 
-def pack(records: Iterable[object], limit: float = float("inf")) -> str:
-    packer, packed = zlib.compressobj(4, wbits=31), bytearray()
+def pack(records: Iterable[object], limit: float = float("inf")) -> Markup:
+    packer, packed = zlib.compressobj(3, wbits=31), bytearray()
     for record in records:
         packed += packer.compress(json.dumps(record, separators=(",", ":")).encode() + b"\n")
         if len(packed) > limit:
             break
-    return base64.b64encode(packed + packer.flush()).decode()
+    return Markup(base64.b64encode(packed + packer.flush()).decode())
 
 
 class Lines:
@@ -57,15 +61,16 @@ class Lines:
         number = self.numbers[line, language] = len(self.numbers)
         text = plain(line)
         self.new.append(highlight.spans(text, language) if number < COLOURED_LINES else [("", text)])
-        if found := features.techniques(line):
+        if ANY_TECHNIQUE.search(line[: highlight.LONGEST]) and (found := features.techniques(line)):
             self.techniques[number] = [technique.name for technique in found]
         return number
 
     def techniques_in(self, program: list[int]) -> dict[str, int]:
         found: dict[str, int] = {}
-        for number in sorted(self.techniques.keys() & program, key=program.index):
-            for name in self.techniques[number]:
-                found.setdefault(name, program.index(number) + 1)
+        for line, number in enumerate(program, 1):
+            if number in self.techniques:
+                for name in self.techniques[number]:
+                    found.setdefault(name, line)
         return found
 
 

@@ -6,7 +6,6 @@ import base64
 import bisect
 import hashlib
 import math
-import re
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,32 +26,32 @@ SCRIPTS = ("common.js", "charts.js", "lineage.js", "candidate.js", "main.js")
 
 
 def render(archive: Archive) -> str:
-    run = History(archive)
-    notable = list({each.id: each for each in (*reversed(run.line), *run.seeds, *run.candidates)}.values())
-    scripts = [_plotly(), "\n".join((HERE / name).read_text(encoding="utf-8") for name in SCRIPTS)]
-    return (
-        _templates()
-        .get_template("report.html.j2")
-        .render(
-            run=run,
-            headline=findings.headline(run),
-            story=findings.story(run),
-            grid=findings.grid(run),
-            tunings=knobs.tunings(run.ok),
-            yields=findings.yields(run),
-            failures=findings.failures(run),
-            warnings=machine_warnings(run.machine) if run.machine else [],
-            packs={
-                "overview": packs.pack([_overview(run)]),
-                "programs": packs.pack(
-                    packs.programs(archive, notable, run.evaluations_of), packs.PROGRAM_BYTES
-                ),
-                "conversations": packs.pack(packs.conversations(archive, notable), packs.CONVERSATION_BYTES),
-            },
-            style=Markup((HERE / "report.css").read_text(encoding="utf-8")),
-            scripts={_hash(script): Markup(script) for script in scripts},
-        )
+    run, plotly = History(archive), _plotly()
+    script = "\n".join((HERE / name).read_text(encoding="utf-8") for name in SCRIPTS)
+    template = _templates().get_template("report.html.j2")
+    return template.render(
+        run=run,
+        headline=findings.headline(run),
+        story=findings.story(run),
+        grid=findings.grid(run),
+        tunings=knobs.tunings(run.ok),
+        yields=findings.yields(run),
+        failures=findings.failures(run),
+        warnings=machine_warnings(run.machine) if run.machine else [],
+        packs=_packs(run) | {"plotly": packs.pack([plotly])},
+        style=Markup((HERE / "report.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        hashes=[_hash(script), _hash(plotly)],  # The page may run these two scripts, and no other.
     )
+
+
+def _packs(run: History) -> dict[str, Markup]:
+    notable = list({each.id: each for each in (*reversed(run.line), *run.seeds, *run.candidates)}.values())
+    return {
+        "overview": packs.pack([_overview(run)]),
+        "programs": packs.pack(packs.programs(run.archive, notable, run.evaluations_of), packs.PROGRAM_BYTES),
+        "conversations": packs.pack(packs.conversations(run.archive, notable), packs.CONVERSATION_BYTES),
+    }
 
 
 def _overview(run: History) -> Json:
@@ -148,8 +147,7 @@ def _plotly() -> str:
     package = find_spec("plotly")
     if not (package and package.origin):
         raise UsageError("A report needs Plotly, which is not installed: pip install plotly")
-    script = (Path(package.origin).parent / "package_data/plotly.min.js").read_text(encoding="utf-8")
-    return re.sub("<(?=/script|!--)", r"\\x3C", script, flags=re.IGNORECASE)
+    return (Path(package.origin).parent / "package_data/plotly.min.js").read_text(encoding="utf-8")
 
 
 def _hash(script: str) -> str:

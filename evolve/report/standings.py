@@ -70,14 +70,13 @@ class Standings:
 
     def best_line(self) -> str:
         leader, result = self.leader, self.result
-        if leader is None:
+        if not (leader and leader.time_us and (machine := self.timed_on(leader))):
             return "none confirmed yet"
-        floor_us = self.machine.floor_us if self.machine and self.timed_on(leader) == self.machine else None
-        floor = (
-            f", {leader.time_us / floor_us - 1:.1%} above the floor" if floor_us and leader.time_us else ""
-        )
+        time = microseconds(leader.time_us, leader.error_us)
+        card = "" if machine.name == self.card else f" on the {machine.name}"
         baseline = f"{result.speedup:.3f}x {self.baseline_name} ({microseconds(result.baseline_us)})"
-        return f"{leader.id} at {microseconds(leader.time_us, leader.error_us)}, {baseline}{floor}"
+        floor = f", {leader.time_us / machine.floor_us - 1:.1%} above the floor" if machine.floor_us else ""
+        return f"{leader.id} at {time}{card}, {baseline}{floor}"
 
 
 def change(before: Candidate | None, after: Candidate) -> float | None:
