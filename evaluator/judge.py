@@ -94,7 +94,7 @@ def screen(bench: Bench) -> Result:
         (lane,) = race.race(bench, [entrant], ranked, enough, SCREEN_SECONDS)
         if race.hidden_us(bench, lane, station.lag_us):  # Or the machine is slower now: ask the baseline.
             with contextlib.ExitStack() as stack:
-                lane, honest = _second_look(bench, entrant, _enter_baseline(bench, stack))
+                lane, honest = _second_look(bench, entrant, _enter_baseline(bench, stack), policy.most)
                 _hold_to_clock(bench, lane, honest)
     return _result(bench, [lane], baseline_us)
 
@@ -167,15 +167,15 @@ def _enter_baseline(bench: Bench, stack: contextlib.ExitStack) -> Entrant:
     return baseline
 
 
-def _second_look(bench: Bench, entrant: Entrant, baseline: Entrant) -> list[Lane]:
+def _second_look(bench: Bench, entrant: Entrant, baseline: Entrant, samples: int) -> list[Lane]:
     ranked = bench.station.task.benchmarks()[-1]
-    return race.race(bench, [entrant, baseline], ranked, lambda t: len(t) >= CLOCK_SAMPLES, ROUND_SECONDS)
+    return race.race(bench, [entrant, baseline], ranked, lambda t: len(t) >= samples, ROUND_SECONDS)
 
 
 def _hold_to_clock(bench: Bench, lane: Lane, baseline: Lane) -> None:
     few = len(lane.samples) < CLOCK_SAMPLES
     if few and not baseline.fault and race.hidden_us(bench, lane, baseline.lag_us):
-        lane, baseline = _second_look(bench, lane.entrant, baseline.entrant)
+        lane, baseline = _second_look(bench, lane.entrant, baseline.entrant, CLOCK_SAMPLES)
     if baseline.fault:
         raise Fault("infra_error", f"the baseline failed: {baseline.fault}")
     if hidden := race.hidden_us(bench, lane, baseline.lag_us):
