@@ -125,7 +125,7 @@ def test_the_overview(opened, small):
             "+8.00%",
             "2,589 GB/s",
             "300 samples",
-            "compute-sanitizer found nothing",
+            "compute-sanitizer found nothing. The last gain came at evaluation 3 of 6.",
         ):
             assert fact in headline
         steps = [" ".join(step.split()) for step in page.locator(".story li").all_inner_texts()]
@@ -219,10 +219,9 @@ def test_a_run_in_which_everything_failed(opened, tmp_path):
         archive.record(candidate, "screen", Result(status, synthetic.FAILURES[status].format(number)))
     with opened(archive) as page:
         draw_all(page)
-        assert (
-            "No kernel is correct" in words(page, "#headline") and len(plotted(page, "#progress-chart")) == 4
-        )
+        assert "No kernel is correct" in words(page, "#headline")
         assert words(page, "#failures tbody tr").startswith("2 wrong")
+        assert "crashed seed seed.py: CUDA_ERROR_ILLEGAL_ADDRESS" in words(page, "#list")
         page.click("#failures a")
         expect(page.locator("#candidate pre")).to_contain_text("expected exactly")
 

@@ -89,6 +89,7 @@ def test_the_ranking_tells_the_best_from_the_fastest(small):
         (["--origin", "seed", "--origin", "llm", "--status", "ok"], ["best", "seed"]),
         (["--origin", "agent"], []),
         (["-n", "2"], ["lucky", "close"]),
+        (["-n", 10**30, "--origin", "seed"], ["seed"]),
     ],
 )
 def test_filters_hold_for_csv_and_json(small, options, expected):
@@ -100,6 +101,13 @@ def test_filters_hold_for_csv_and_json(small, options, expected):
     assert {
         each["id"] for each in json.loads(evolve("show", folder, "--json", *options))["candidates"]
     } == set(ids)
+
+
+def test_a_rejected_kernel_does_not_rank_by_its_time(tmp_path):
+    archive, named = synthetic.small(tmp_path / "run")
+    archive.record(named["queued"], "screen", synthetic.timed(70, status="rejected", reason="writes"))
+    rows = csv.DictReader(io.StringIO(evolve("show", tmp_path / "run", "--csv")))
+    assert [row["rank"] for row in rows] == ["1", "2", "3", "4", "5", "", "", ""]
 
 
 def test_a_long_table_is_cut_and_says_so(tmp_path):

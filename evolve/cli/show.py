@@ -106,7 +106,7 @@ def report(name: RunName = None, output: Output = Path("report.html"), runs_dir:
 
     archive = _open(name, runs_dir)
     write_output(archive, output, render(archive))
-    if output.resolve().is_file() and output.parts[:2] != ("/", "dev"):
+    if output.is_file():  # And not a pipe, which may be standard output.
         terminal.say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Open it in a browser.")
 
 

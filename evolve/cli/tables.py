@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sqlite3
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..archive import Archive
 from ..documents import run_json
 from ..evaluator.protocol import Json, Status, UsageError
 from ..records import FAILURES, Candidate, Origin
-from ..report.standings import RANKED, Standings, snapshot
+from ..report.standings import RANKED, Standings, caption, snapshot
 from ..store import Store
 from ..text import machine_line, microseconds
 from . import layout, terminal
@@ -41,7 +42,8 @@ class Choice:
         statuses += FAILURES if "failed" in statuses else ()
         origins = _words(self.origins, "origin", get_args(Origin))
         where = f"WHERE status IN ({_marks(statuses)}) AND origin IN ({_marks(origins)})"
-        chosen = store.select(Candidate, f"{where} {RANKED} LIMIT ?", *statuses, *origins, self.limit or -1)
+        limit = min(self.limit or sys.maxsize, sys.maxsize)
+        chosen = store.select(Candidate, f"{where} {RANKED} LIMIT ?", *statuses, *origins, limit)
         return chosen, store.value(f"SELECT count(*) FROM candidates {where}", *statuses, *origins)
 
 
@@ -102,7 +104,7 @@ def _row(standings: Standings, candidate: Candidate) -> list[str]:
         "" if behind is None or standing == "best" else f"{behind:+.2%}",
         standing,
         candidate.origin,
-        standings.remark(candidate) + (candidate.reason or candidate.note),
+        standings.remark(candidate) + caption(candidate),
     ]
 
 

@@ -25,14 +25,24 @@ async function draw(id, traces, layout) {
     font: { family: colour("sans"), size: 11.5, color: colour("muted") },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    margin: { l: 58, r: 8, t: 30, b: 46 },
+    margin: { l: 66, r: 8, t: 30, b: 46 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "closest",
-    hoverlabel: { bgcolor: colour("panel"), bordercolor: colour("rule"), font: { color: colour("ink") }, align: "left" },
+    hoverlabel: {
+      bgcolor: colour("panel"),
+      bordercolor: colour("rule"),
+      font: { color: colour("ink") },
+      align: "left",
+    },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
   };
   const size = { width: chart.clientWidth, height: chart.clientHeight };
-  await Plotly.react(chart, traces, { ...look, ...size, ...layout }, { displayModeBar: false, showTips: false });
+  await Plotly.react(
+    chart,
+    traces,
+    { ...look, ...size, ...layout },
+    { displayModeBar: false, showTips: false },
+  );
   chart.removeAllListeners("plotly_click");
   chart.on("plotly_click", ({ points }) => {
     if (points[0].customdata) location.hash = points[0].customdata;
@@ -91,7 +101,11 @@ function nearTheBest(timed) {
   const low = Math.min(fastest, run.floor ?? fastest, run.baseline);
   const typical = Math.min(timed[Math.floor(0.8 * (timed.length - 1))].time, 2 * fastest);
   const firstBest = run.gains.length ? run.byId.get(run.gains[0].id).time : fastest;
-  const high = Math.max(typical, 1.01 * fastest, ...[run.baseline, firstBest].filter((us) => us < 2 * fastest));
+  const high = Math.max(
+    typical,
+    1.01 * fastest,
+    ...[run.baseline, firstBest].filter((us) => us < 2 * fastest),
+  );
   return [low - 0.06 * (high - low), high + 0.08 * (high - low)];
 }
 
@@ -100,7 +114,7 @@ function drawProgress() {
   const minutes = along === "seconds" && run.end.seconds > 300;
   const x = (moment) => moment[along] / (minutes ? 60 : 1);
   const timed = run.candidates.filter((candidate) => candidate.time);
-  const range = timed.length && chosen("progress-range") === "near" ? nearTheBest(timed) : null;
+  const range = chosen("progress-range") === "near" ? nearTheBest(timed) : null;
   const fits = (candidate) => candidate.time && !(range && candidate.time > range[1]);
   const others = run.candidates.filter((candidate) => !fits(candidate) && candidate.standing !== "queued");
   const size = run.candidates.length > MANY ? 3.5 : 6;
@@ -111,17 +125,21 @@ function drawProgress() {
     const marker = { color: colour(origin), size: origin === "seed" ? 8 : size, opacity: 0.7, symbol };
     return points(own, x, (candidate) => candidate.time, { name: origin, marker });
   });
-  const strips = [bestSoFar(x), ...offTheScale(others, x, timed.length > 0)];
+  const strips = [bestSoFar(x), ...offTheScale(others, x)];
   const title = along === "evaluations" ? "evaluations" : `wall time, ${minutes ? "minutes" : "seconds"}`;
-  const scale = range ? { range } : { type: "log", autorange: true, visible: timed.length > 0 };
-  const split = !others.length ? 1 : timed.length ? 0.87 : 0.02;
-  return draw("progress-chart", [...traces, ...strips].filter((trace) => trace.x.length), {
-    showlegend: timed.length > 0,
-    xaxis: axis(title, { showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
-    yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, Math.max(split - 0.02, 0.01)], ...scale }),
-    yaxis2: axis("", { domain: [Math.min(split, 0.99), 1], type: "category", showgrid: false, fixedrange: true, automargin: !timed.length }),
-    ...(timed.length ? rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)) : {}),
-  });
+  const scale = range ? { range } : { type: "log", autorange: true, minorloglabels: "complete" };
+  const dtick = along === "evaluations" && run.end.evaluations < 10 ? 1 : undefined;
+  return draw(
+    "progress-chart",
+    [...traces, ...strips].filter((trace) => trace.x.length),
+    {
+      showlegend: true,
+      xaxis: axis(title, { dtick, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
+      yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, others.length ? 0.86 : 1], ...scale }),
+      yaxis2: axis("", { domain: [0.88, 1], type: "category", showgrid: false, fixedrange: true }),
+      ...rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)),
+    },
+  );
 }
 
 function bestSoFar(x) {
@@ -137,8 +155,8 @@ function bestSoFar(x) {
 }
 
 /** What has no place on the scale of times goes in rows above it. */
-function offTheScale(candidates, x, brief) {
-  const row = (candidate) => (candidate.time ? "slower" : brief ? "no time" : candidate.standing);
+function offTheScale(candidates, x) {
+  const row = (candidate) => (candidate.time ? "slower" : "no time");
   const tint = (candidate) => (candidate.time ? candidate.origin : hasFailed(candidate) ? "bad" : "muted");
   return [...ORIGINS, "muted", "bad"].map((name) => {
     const marker = { symbol: "line-ns", size: 9, opacity: 0.6, line: { color: colour(name), width: 1.5 } };
@@ -151,28 +169,46 @@ function drawField() {
   const timed = run.candidates.filter((candidate) => candidate.time);
   const seeds = timed.filter((candidate) => candidate.origin === "seed").slice(0, MOST_SEEDS);
   const rows = timed.filter((candidate) => candidate.id === run.best || seeds.includes(candidate));
-  const name = (row) => (row.origin === "seed" ? shorten(row.gist.replace(/\.py$/, ""), 20) : `best, ${row.id}`);
+  const name = (row) => (row.origin === "seed" ? seedName(row) : `best, ${row.id}`);
+  const symbol = (row) => (row.origin === "seed" ? "diamond" : "circle");
   const colours = rows.map((row) => colour(row.id === run.best ? "accent" : "seed"));
-  const trace = points(rows, (row) => row.time, (_, index) => index, {
-    mode: "markers+text",
-    text: rows.map((row) => (row.time < 1000 ? row.time.toFixed(2) : count(Math.round(row.time)))),
-    textposition: "top center",
-    textfont: { color: colours },
-    cliponaxis: false,
-    marker: { color: colours, size: 8, symbol: rows.map((row) => (row.origin === "seed" ? "diamond" : "circle")) },
-    error_x: { array: rows.map((row) => row.error), color: colour("muted"), thickness: 1, width: 3 },
-  });
+  const fills = rows.map((row, index) => (isConfirmed(row) ? colours[index] : colour("paper")));
+  const trace = points(
+    rows,
+    (row) => row.time,
+    (_, index) => index,
+    {
+      mode: "markers+text",
+      text: rows.map((row) => (row.time < 1000 ? row.time.toFixed(2) : count(Math.round(row.time)))),
+      textposition: "top center",
+      textfont: { color: colours },
+      cliponaxis: false,
+      marker: { color: fills, size: 8, symbol: rows.map(symbol), line: { color: colours, width: 1.2 } },
+      error_x: { array: rows.map((row) => row.error), color: colour("muted"), thickness: 1, width: 3 },
+    },
+  );
   const ticks = { tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => label(name(row))) };
   const times = [...rows.map((row) => row.time), run.baseline, run.floor ?? run.baseline];
   const [low, high] = [Math.min(...times), Math.max(...times)];
-  const logarithmic = high > 3 * low;
+  const logarithmic = high > 10 * low;
   const [from, to] = logarithmic ? [low, high].map(Math.log10) : [0.995 * low, 1.005 * high];
   const range = [from - 0.1 * (to - from), to + 0.1 * (to - from)];
   return draw("field-chart", [trace], {
     showlegend: false,
-    xaxis: axis("µs", { type: logarithmic ? "log" : "linear", range, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
+    xaxis: axis("µs", {
+      type: logarithmic ? "log" : "linear",
+      range,
+      nticks: 6,
+      tickangle: 0,
+      showgrid: false,
+      ticks: "outside",
+      tickcolor: colour("rule"),
+    }),
     yaxis: axis("", { ...ticks, automargin: true, range: [rows.length - 0.4, -0.7], fixedrange: true }),
-    ...rules(rule("x", run.baseline, run.baselineName, logarithmic), rule("x", run.floor, "floor", logarithmic)),
+    ...rules(
+      rule("x", run.baseline, run.baselineName, logarithmic),
+      rule("x", run.floor, "floor", logarithmic),
+    ),
   });
 }
 

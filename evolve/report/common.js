@@ -38,9 +38,18 @@ function element(tag, attributes, ...children) {
 }
 
 function table(columns, rows, classOf) {
-  const row = (tag, cells) => element("tr", {}, cells.map((cell, i) => element(tag, { class: classOf(i) }, cell)));
+  const row = (tag, cells) =>
+    element(
+      "tr",
+      {},
+      cells.map((cell, i) => element(tag, { class: classOf(i) }, cell)),
+    );
   const head = element("thead", {}, row("th", columns));
-  const body = element("tbody", {}, rows.map((cells) => row("td", cells)));
+  const body = element(
+    "tbody",
+    {},
+    rows.map((cells) => row("td", cells)),
+  );
   return element("div", { class: "scroll" }, element("table", {}, head, body));
 }
 
@@ -50,8 +59,10 @@ const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)
 const count = (number) => number.toLocaleString("en-US");
 const muted = (...text) => element("p", { class: "muted" }, text);
 const link = (id) => element("a", { class: "id", href: `#${id}` }, id);
-const standing = (candidate) => element("span", { class: `standing ${candidate.standing}` }, candidate.standing);
+const standing = (candidate) =>
+  element("span", { class: `standing ${candidate.standing}` }, candidate.standing);
 const maker = (candidate) => candidate.request?.model ?? candidate.origin;
+const seedName = (seed) => shorten(seed.gist.replace(/\.py(:.*)?$/, ""), 20);
 const hasFailed = (candidate) => !candidate.rank && !["queued", "duplicate"].includes(candidate.standing);
 const isConfirmed = (candidate) => ["best", "confirmed"].includes(candidate.standing);
 

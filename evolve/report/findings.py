@@ -76,7 +76,8 @@ def grid(run: History) -> Json:
     cells: dict[tuple[str, ...], dict[tuple[str, ...], Candidate]] = defaultdict(dict)
     for elite in run.elites:
         words = tuple(elite.cell.split())
-        cells[words[:3]][words[3:]] = run.by_id[elite.best]
+        if (best := run.by_id[elite.best]).status == "ok":
+            cells[words[:3]][words[3:]] = best
     columns = {column for row in cells.values() for column in row}
     in_order = sorted(columns, key=lambda words: (words[0], words[1][0] == ">", len(words[1]), words[1]))
     return {"axes": features.AXES, "columns": in_order, "rows": sorted(cells.items())}

@@ -44,19 +44,24 @@ function drawLineage() {
   const nodes = prune();
   const places = arrange(nodes);
   const line = new Set(lineage(run.byId.get(run.best)));
-  const kind = (node) => (node.time || !node.parent ? node.origin : hasFailed(node) ? "failed" : "not timed");
+  const kind = (node) => (node.time ? node.origin : hasFailed(node) ? "failed" : "not timed");
   const dots = ["not timed", "failed", ...ORIGINS].map((name) => {
     const own = nodes.filter((node) => kind(node) === name);
     const size = own.map((node) => (node.id === run.best ? 13 : line.has(node) || !node.parent ? 9 : 5.5));
     const symbol = { seed: "diamond", failed: "x", "not timed": "circle-open" }[name] ?? "circle";
     const tint = colour({ failed: "bad", "not timed": "muted" }[name] ?? name);
     const marker = { color: tint, size, symbol, opacity: 1, line: { width: name === "not timed" ? 1 : 0 } };
-    return points(own, (node) => places.get(node.id).x, (node) => places.get(node.id).y, { name, marker });
+    return points(
+      own,
+      (node) => places.get(node.id).x,
+      (node) => places.get(node.id).y,
+      { name, marker },
+    );
   });
   const seeds = nodes.filter((node) => !node.parent).slice(0, MOST_SEEDS);
   const names = {
     tickvals: seeds.map((seed) => places.get(seed.id).y),
-    ticktext: seeds.map((seed) => label(shorten(seed.gist.replace(/\.py$/, ""), 20))),
+    ticktext: seeds.map((seed) => label(seedName(seed))),
   };
   const depth = Math.max(...nodes.map((node) => places.get(node.id).x));
   const some = `These are the ${count(nodes.length)} best ranked with their ancestors, of ${count(run.candidates.length)}.`;
@@ -65,8 +70,17 @@ function drawLineage() {
     branches(nodes, places, { color: `${colour("muted")}55`, width: 0.8 }),
     branches([...line], places, { color: colour("accent"), width: 2.5 }),
   ];
-  return draw("lineage-chart", [...edges, ...dots].filter((trace) => trace.x.length), {
-    xaxis: axis("generation", { showgrid: false, tick0: 0, dtick: Math.ceil((depth + 1) / 15), range: [-0.2, depth + 0.4] }),
-    yaxis: axis("", { automargin: true, showgrid: false, autorange: "reversed", ...names }),
-  });
+  return draw(
+    "lineage-chart",
+    [...edges, ...dots].filter((trace) => trace.x.length),
+    {
+      xaxis: axis("generation", {
+        showgrid: false,
+        tick0: 0,
+        dtick: Math.ceil((depth + 1) / 15),
+        range: [-0.2, depth + 0.4],
+      }),
+      yaxis: axis("", { automargin: true, showgrid: false, autorange: "reversed", ...names }),
+    },
+  );
 }

@@ -20,6 +20,7 @@ from ..text import CONTROL, machine_warnings, microseconds, plain
 from . import findings, knobs, packs
 from .evidence import gigabytes_per_second
 from .history import History
+from .standings import caption
 
 HERE = Path(__file__).parent
 SCRIPTS = ("common.js", "charts.js", "lineage.js", "candidate.js", "main.js")
@@ -98,7 +99,7 @@ def _candidate(run: History, candidate: Candidate) -> Json:
         "measured": microseconds(candidate.time_us, candidate.error_us) if machine else None,
         "card": machine.name if machine and machine.name != run.card else None,
         "remark": run.remark(candidate) or None,
-        "gist": findings.gist(candidate.reason or candidate.note),
+        "gist": findings.gist(caption(candidate)),
         "request": request and request._asdict(),
     }
     moment = _moment(run, candidate.finished) if candidate.finished is not None else {}

@@ -11,7 +11,7 @@ from ..evaluator.protocol import Machine, Result
 from ..records import Candidate
 from ..text import microseconds
 
-RANKED = "ORDER BY score IS NULL, score, number"
+RANKED = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a time.
 COUNTS = "SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC"
 RANKS = "SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number"
 CONFIRMED = "SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'"
@@ -75,8 +75,18 @@ class Standings:
         time = microseconds(leader.time_us, leader.error_us)
         card = "" if machine.name == self.card else f" on the {machine.name}"
         baseline = f"{result.speedup:.3f}x {self.baseline_name} ({microseconds(result.baseline_us)})"
-        floor = f", {leader.time_us / machine.floor_us - 1:.1%} above the floor" if machine.floor_us else ""
-        return f"{leader.id} at {time}{card}, {baseline}{floor}"
+        line = f"{leader.id} at {time}{card}, {baseline}"
+        if not machine.floor_us:
+            return line
+        gap = leader.time_us / machine.floor_us - 1
+        return f"{line}, {abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
+
+
+def caption(candidate: Candidate) -> str:
+    """What it is, or why it failed. A seed is known by its file's name, so that stays."""
+    if candidate.reason and candidate.origin == "seed":
+        return f"{candidate.note}: {candidate.reason}"
+    return candidate.reason or candidate.note
 
 
 def change(before: Candidate | None, after: Candidate) -> float | None:
