@@ -1,83 +1,100 @@
-"""The search over one structure's knobs: Optuna's TPE, kept from trying any setting twice."""
+"""The search over knobs: Optuna's TPE, kept from trying any setting twice.
+
+Structures with mostly the same knobs are a family and share one study, so that what one of them has shown
+about a load policy or a block size is not learned again for the next.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import random
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 from ..program import Knob, Value
 
+if TYPE_CHECKING:
+    import optuna
+
 Point = tuple[int, ...]  # For each knob, the index of its value.
 RANDOM_TRIALS = 3
-REMEMBERED = 200  # The sampler's cost grows with its trials, so past these it hears only of good ones.
+REMEMBERED = 100  # The sampler slows as trials pile up, so it keeps so many of the best, and of the latest.
 
 
-class KnobSearch:
-    def __init__(self, knobs: Mapping[str, Knob], seed: int) -> None:
+class Grid:
+    """Every setting of one structure's knobs."""
+
+    def __init__(self, knobs: Mapping[str, Knob]) -> None:
+        from optuna.distributions import CategoricalDistribution, IntDistribution
+
+        self.choices = {name: _ordered(knob.choices) for name, knob in knobs.items()}
+        self.size = math.prod(map(len, self.choices.values()))
+        # A number's neighbours tell of it, so numbers are searched by rank. Other values have no order.
+        self.space = {
+            f"{name} {values}": IntDistribution(0, len(values) - 1)
+            if _numeric(values)
+            else CategoricalDistribution(range(len(values)))
+            for name, values in self.choices.items()
+        }
+
+    def point(self, setting: Mapping[str, Value]) -> Point | None:
+        try:
+            return tuple(values.index(setting[name]) for name, values in self.choices.items())
+        except (KeyError, ValueError):  # A first guess that was not among the declared choices.
+            return None
+
+    def setting(self, point: Point) -> dict[str, Value]:
+        return {name: values[i] for (name, values), i in zip(self.choices.items(), point, strict=True)}
+
+    def free_near(self, point: Point, taken: Collection[Point], chance: random.Random) -> Point:
+        """By ever longer random walks. There has to be a free one."""
+        knobs = list(self.choices.values())
+        for attempt in itertools.count():
+            nearby = list(point)
+            for _ in range(math.ceil(attempt / 12)):
+                values = knobs[k := chance.randrange(len(knobs))]
+                step = max(0, min(len(values) - 1, nearby[k] + chance.choice((-1, 1))))
+                nearby[k] = step if _numeric(values) and attempt < 48 else chance.randrange(len(values))
+            if tuple(nearby) not in taken:
+                break
+        return tuple(nearby)
+
+
+class Family:
+    def __init__(self, founder: Grid, chance: random.Random) -> None:
+        self.knobs, self.chance = set(founder.space), chance
+        self._start([])
+
+    def takes(self, grid: Grid) -> bool:
+        return 2 * len(self.knobs & set(grid.space)) > max(len(self.knobs), len(grid.space))
+
+    def ask(self, grid: Grid, taken: Collection[Point]) -> Point:
+        from optuna.trial import TrialState
+
+        trial = self.study.ask(dict(grid.space))
+        self.study.tell(trial, state=TrialState.FAIL)  # `tell` adds the setting that was run in the end.
+        return grid.free_near(tuple(trial.params[key] for key in grid.space), taken, self.chance)
+
+    def tell(self, grid: Grid, point: Point, score: float) -> None:
+        """Lower is better, and a failure is infinite."""
+        from optuna.trial import create_trial
+
+        params = dict(zip(grid.space, point, strict=True))
+        self.trials.append(create_trial(params=params, distributions=dict(grid.space), value=score))
+        self.study.add_trial(self.trials[-1])
+        if len(self.trials) >= 3 * REMEMBERED:
+            best = sorted(self.trials[:-REMEMBERED], key=lambda trial: trial.value or 0)[:REMEMBERED]
+            self._start(best + self.trials[-REMEMBERED:])
+
+    def _start(self, trials: list[optuna.trial.FrozenTrial]) -> None:
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.choices = {name: _ordered(knob.choices) for name, knob in knobs.items()}
-        self.size = math.prod(map(len, self.choices.values()))
-        self.chance = random.Random(seed)
-        self.taken: set[Point] = set()
-        self.scores: dict[Point, float] = {}
-        # A number's neighbours tell of it, so numbers are searched by rank. Other values have no order.
-        self.space: dict[str, optuna.distributions.BaseDistribution] = {
-            name: optuna.distributions.IntDistribution(0, len(values) - 1)
-            if _numeric(values)
-            else optuna.distributions.CategoricalDistribution(range(len(values)))
-            for name, values in self.choices.items()
-        }
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed % (1 << 32))
-        self.study = optuna.create_study(sampler=sampler)
-
-    def ask(self) -> dict[str, Value] | None:
-        """None once every setting is taken."""
-        import optuna
-
-        if len(self.taken) >= self.size:
-            return None
-        trial = self.study.ask(self.space)
-        self.study.tell(trial, state=optuna.trial.TrialState.FAIL)  # `tell` adds the setting that was run.
-        point = self._nearest_free(tuple(trial.params[name] for name in self.choices))
-        self.taken.add(point)
-        return {
-            name: values[index] for (name, values), index in zip(self.choices.items(), point, strict=True)
-        }
-
-    def tell(self, setting: Mapping[str, Value], score: float | None) -> None:
-        """Lower is better, a failure is infinite, and None only marks the setting as taken."""
-        import optuna
-
-        try:
-            point = tuple(values.index(setting[name]) for name, values in self.choices.items())
-        except (KeyError, ValueError):  # A value that is not among the declared choices.
-            return
-        self.taken.add(point)
-        if score is None or point in self.scores:
-            return
-        if len(self.scores) < REMEMBERED or score < 1.02 * min(self.scores.values()):
-            params = dict(zip(self.choices, point, strict=True))
-            self.study.add_trial(
-                optuna.trial.create_trial(params=params, distributions=self.space, value=score)
-            )
-        self.scores[point] = score
-
-    def _nearest_free(self, point: Point) -> Point:
-        sizes = [len(values) for values in self.choices.values()]
-        for turns in itertools.count():
-            nearby = list(point)
-            for _ in range(math.ceil(turns / 12)):
-                knob = self.chance.randrange(len(sizes))
-                nearby[knob] = self.chance.randrange(sizes[knob])
-            if tuple(nearby) not in self.taken:
-                break
-        return tuple(nearby)
+        seed = self.chance.getrandbits(32)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, multivariate=False, seed=seed)
+        self.trials, self.study = trials, optuna.create_study(sampler=sampler)
+        self.study.add_trials(trials)
 
 
 def _numeric(values: tuple[Value, ...]) -> bool:

@@ -5,16 +5,27 @@ from __future__ import annotations
 import json
 import math
 import random
-from collections import Counter
+from dataclasses import dataclass, field
 
 from .. import program
 from ..archive import Archive
 from ..records import Structure
-from .knobs import KnobSearch
+from .knobs import Family, Grid, Point
 
 FIRST_TRIALS = 4  # Before a structure is judged.
 HOPELESS = 3.0  # Times the best score: no setting of the knobs closes such a gap.
 CONTENDERS = 24
+
+
+@dataclass
+class Subject:
+    """A structure that is being tuned."""
+
+    grid: Grid
+    family: Family
+    taken: set[Point] = field(default_factory=set)
+    waiting: dict[int, Point] = field(default_factory=dict)  # By the candidate's number.
+    read: int = 0  # The last candidate that it knows of.
 
 
 class Tuner:
@@ -24,7 +35,7 @@ class Tuner:
     def __init__(self, archive: Archive, seed: int) -> None:
         self.archive, self.store, self.made = archive, archive.store, 0
         self.chance = random.Random(f"{seed} {self.store.value('SELECT max(number) FROM candidates')}")
-        self.searches: dict[str, KnobSearch] = {}
+        self.subjects: dict[str, Subject] = {}
 
     @property
     def stuck(self) -> bool:
@@ -35,45 +46,72 @@ class Tuner:
 
     def propose(self, hungry: bool) -> bool:
         """Only when the executor would wait: the later a setting is chosen, the more is known."""
-        while hungry and (structure := self._choose()):
-            parent = self.archive.candidate(structure.best)
-            source = self.archive.source(parent)
-            if setting := self._search(structure, source).ask():
-                turned = (
+        while hungry and (contenders := self._contenders()):
+            structure = self._choose(contenders)
+            self._catch_up([*contenders, structure])
+            subject = self.subjects[structure.id]
+            if len(subject.taken) < subject.grid.size:
+                subject.taken.add(point := subject.family.ask(subject.grid, subject.taken))
+                parent, setting = self.archive.candidate(structure.best), subject.grid.setting(point)
+                turned = [
                     f"{name} = {value!r}" for name, value in setting.items() if value != parent.knobs[name]
-                )
-                self.archive.add(program.with_knobs(source, setting), "tuner", ", ".join(turned), parent)
+                ]
+                source = program.with_knobs(self.archive.source(parent), setting)
+                self.archive.add(source, "tuner", ", ".join(turned), parent)
                 self.made += 1
                 return True
             with self.store.transaction():
                 self.store.execute("UPDATE structures SET untried = 0 WHERE id = ?", structure.id)
         return False
 
-    def _choose(self) -> Structure | None:
-        """A few trials for each newcomer; then by nearness to the front, and against fruitless trials."""
-        contenders = self.store.select(Structure, "WHERE untried > 0 ORDER BY score LIMIT ?", CONTENDERS)
-        if not contenders:
-            return None
-        best = contenders[0].score
-        young = "INDEXED BY untuned WHERE untried > 0 AND tried <= ? AND score < ? ORDER BY tried, score"
-        if newcomer := self.store.first(Structure, young, FIRST_TRIALS, HOPELESS * best):
-            return newcomer
-        ranks: Counter[str] = Counter()
-        weights = []
-        for structure in contenders:  # Ranked within its language, so that each language's best is tuned.
-            ranks[language := structure.cell.split()[0]] += 1
-            gap = structure.score / best - 1
-            weights.append(1 / (ranks[language] * (1 + 20 * gap) * (1 + (structure.stale / 20) ** 2)))
-        return self.chance.choices(contenders, weights)[0]
+    def _contenders(self) -> list[Structure]:
+        return self.store.select(Structure, "WHERE untried > 0 ORDER BY score LIMIT ?", CONTENDERS)
 
-    def _search(self, structure: Structure, source: str) -> KnobSearch:
+    def _choose(self, contenders: list[Structure]) -> Structure:
+        """A few trials for each newcomer, and after that by promise."""
+        young = "INDEXED BY untuned WHERE untried > 0 AND tried <= ? AND score < ? ORDER BY tried, score"
+        if newcomer := self.store.first(Structure, young, FIRST_TRIALS, HOPELESS * contenders[0].score):
+            return newcomer
+        return self.chance.choices(contenders, [_promise(each, contenders) for each in contenders])[0]
+
+    def _catch_up(self, structures: list[Structure]) -> None:
         """The archive is the tuner's memory, so a resumed run goes on where it was."""
-        search = self.searches.pop(structure.id, None)
-        search = search or KnobSearch(program.knobs(source), self.chance.getrandbits(32))
-        self.searches[structure.id] = search
-        if len(self.searches) > 2 * CONTENDERS:
-            del self.searches[next(iter(self.searches))]
-        trials = "SELECT knobs_json, status, score FROM candidates WHERE structure = ? ORDER BY number"
-        for knobs, status, score in self.store.rows(trials, structure.id):
-            search.tell(json.loads(knobs), None if status in ("queued", "infra_error") else score or math.inf)
-        return search
+        self.subjects = {each.id: self.subjects[each.id] for each in structures if each.id in self.subjects}
+        for structure in structures:
+            subject = self.subjects.get(structure.id) or self._admit(structure)
+            since = min(subject.waiting, default=subject.read + 1)
+            trials = (
+                "SELECT number, knobs_json, status, score FROM candidates WHERE structure = ? AND number >= ?"
+            )
+            for number, knobs, status, score in self.store.rows(
+                f"{trials} ORDER BY number", structure.id, since
+            ):
+                if number > subject.read and (point := subject.grid.point(json.loads(knobs))):
+                    subject.taken.add(point)
+                    subject.waiting[number] = point
+                subject.read = max(subject.read, number)
+                if (
+                    status != "queued"
+                    and (point := subject.waiting.pop(number, None))
+                    and status != "infra_error"
+                ):
+                    subject.family.tell(subject.grid, point, score or math.inf)
+
+    def _admit(self, structure: Structure) -> Subject:
+        grid = Grid(program.knobs(self.archive.source(self.archive.candidate(structure.best))))
+        relatives = (other.family for other in self.subjects.values() if other.family.takes(grid))
+        self.subjects[structure.id] = Subject(grid, next(relatives, None) or Family(grid, self.chance))
+        return self.subjects[structure.id]
+
+
+def _promise(structure: Structure, contenders: list[Structure]) -> float:
+    """More for being near the front, for a large grid, and for a recent gain.
+
+    Nearness is first of all to the best in its own language, so that no language goes untuned.
+    """
+    language = structure.cell.split()[0]
+    front = next(other.score for other in contenders if other.cell.split()[0] == language)
+    gap, language_gap = structure.score / front - 1, front / contenders[0].score - 1
+    size = structure.tried + structure.untried
+    nearness = 1 / ((1 + (gap / 0.02) ** 2) * (1 + language_gap / 0.05))
+    return nearness * math.log(size) ** 2 / (1 + structure.stale**2 / min(size, 1000))
