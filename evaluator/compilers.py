@@ -13,6 +13,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch.utils.file_baton import FileBaton
 
 from . import cuda
 from .protocol import Json, Kernel
@@ -44,6 +45,7 @@ class Compilers:
         self._nvrtc: list[Json] = []
         self._wrap(subprocess, "run")  # ninja, nvcc and cc
         self._wrap(subprocess, "call")
+        self._wrap(FileBaton, "wait")  # For another worker's build, which needs the card to end.
         self._wrap(torch, "compile")  # Its imports take seconds.
         self._wrap(torch._TorchCompileInductorWrapper, "__call__", needs_card=_tunes_as_it_compiles)
         with contextlib.suppress(ImportError):

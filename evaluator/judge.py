@@ -66,7 +66,8 @@ class Judge:
         station, machine = self.station, self.station.machine
         steps = {"screen": screen, "sanitize": tools.sanitize, "profile": tools.profile}
         try:
-            with contextlib.closing(Turn(station.card.uuid)) as turn, turn.shared():
+            turn = Turn(station.card.uuid, urgent=job.mode == "confirm")
+            with contextlib.closing(turn), turn.shared():
                 return steps.get(job.mode, contest)(Bench(station, job, turn))
         except Fault as fault:
             reason = reasons.shorten(fault.reason)
@@ -128,7 +129,8 @@ def contest(bench: Bench) -> Result:
                 if job.mode == "confirm" and lost:
                     break
             if len(rounds) == policy.rounds:
-                smaller = [_time_case(bench, racers[:2], case) for case in cases[:-1]]
+                with bench.turn.alone():
+                    smaller = [_time_case(bench, racers[:2], case) for case in cases[:-1]]
     baseline = stats.estimate([us for lanes in rounds for us in lanes[1].times], policy)
     result = _result(bench, [lanes[0] for lanes in rounds], baseline.mean)
     return replace(result, comparison=comparison, cases=smaller + result.cases)

@@ -65,14 +65,17 @@ class CudaTimer(CpuTimer):
         self._synchronize, self._sleep = torch._C._cuda_synchronize, torch._C._cuda_sleep
         self._empty, self._stream = torch.empty, torch.cuda.current_stream
         self._unpin = cuda.api().cuCtxResetPersistingL2Cache
-        self._speck = torch.zeros(1, device="cuda")
+        # Keep nothing on the card. A program's scratch buffers then lie where they do on the leaderboard,
+        # and whether two counters share a slice of L2 can be worth 3%.
+        self.settle()
         self._reserved_l2 = _reserved_l2()
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         Tensor.copy_(target, source)
 
     def settle(self) -> None:
-        Tensor.fill_(self._speck, 0)  # A launch raises what an unchecked launch before it left behind.
+        # A launch raises what an unchecked launch before it left behind.
+        Tensor.fill_(self._empty(1, dtype=torch.int64, device="cuda"), 0)
         self._synchronize()
 
     def run(

@@ -16,11 +16,12 @@ from pathlib import Path
 class Turn:
     """One thread's place at a card. Inner blocks change what is held, and put it back when they end."""
 
-    def __init__(self, card: str) -> None:
+    def __init__(self, card: str, urgent: bool = False) -> None:
+        """An `urgent` one does not queue. It suits a job that takes many turns, and that others wait for."""
         # Not TMPDIR, which a scheduler gives each job afresh.
         folder = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
         self._gate, self._card = (_open(folder / f"evolve-{card}.{name}") for name in ("gate", "lock"))
-        self._held = fcntl.LOCK_UN
+        self._held, self._urgent = fcntl.LOCK_UN, urgent
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
         return self._hold(fcntl.LOCK_EX if self._held == fcntl.LOCK_EX else fcntl.LOCK_SH)
@@ -44,7 +45,9 @@ class Turn:
         if kind == self._held:
             return
         fcntl.flock(self._card, fcntl.LOCK_UN)
-        if kind != fcntl.LOCK_UN:
+        if self._urgent:
+            fcntl.flock(self._card, kind)
+        elif kind != fcntl.LOCK_UN:
             fcntl.flock(self._gate, fcntl.LOCK_EX)  # Who waits holds the gate, so sharers cannot starve it.
             fcntl.flock(self._card, kind)
             fcntl.flock(self._gate, fcntl.LOCK_UN)

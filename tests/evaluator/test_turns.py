@@ -85,3 +85,32 @@ def test_quick_builds_push_out_only_each_other(monkeypatch, tmp_path):
             with builds.cache(str(number), "tools"):
                 pass
         assert slow.exists() and in_use.exists() and len(list(in_use.parent.iterdir())) <= 6
+
+
+def test_an_urgent_job_passes_one_that_waits_to_time(turn):
+    with turn.shared():
+        timer = enters("alone")
+        time.sleep(0.3)
+        with contextlib.closing(Turn(CARD, urgent=True)) as urgent, urgent.shared():
+            assert not timer.is_set()
+    assert timer.wait(10)
+
+
+def test_waiting_for_another_workers_build_frees_the_card(tmp_path):
+    """Or the builder could not get the card back to finish, behind a third that waits to time."""
+    code = f"""
+import contextlib, os
+from torch.utils.file_baton import FileBaton
+from evolve.evaluator.compilers import Compilers
+
+@contextlib.contextmanager
+def off_card():
+    builder.release()
+    yield
+
+builder = FileBaton({str(tmp_path / "lock")!r})
+assert builder.try_acquire()
+Compilers(off_card)
+FileBaton({str(tmp_path / "lock")!r}).wait()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=Path(__file__).parents[2])
