@@ -16,8 +16,9 @@ from .proposers import Proposer
 from .referee import Duty, Referee
 
 TICK = 0.1
+REST = 2  # After a confirmation, so many times its length: early gains are soon outdone.
 SEED_SECONDS = 10.0
-SANITIZE_SECONDS = 6.0
+SANITIZE_SECONDS = 4.0
 PROFILE_EVERY = 120.0  # Seconds. ncu has the card to itself for several.
 BROKEN = 5  # Faults of the machine in a row.
 
@@ -37,14 +38,18 @@ class Loop:
         self.prompting = any(proposer.name == "llm" for proposer in proposers)
         self.confirm_seconds = 5.0  # What the last one took.
         self.began, self.machine_faults, self.profiled = time.monotonic(), 0, -math.inf
+        self.rested = 0.0
         self.fault: UsageError | None = None
 
     def run(self) -> str:
         """Returns why it stopped. A fault outside the run is raised, once the leader is settled."""
         while not (why := self._must_stop()):
-            self._challenge()
+            if time.monotonic() >= self.rested:
+                self._challenge()
             self._screen()
             self._propose()
+            if not self.running:
+                self._challenge()
             if not self.running and (why := self._nothing_left()):
                 break
             self._wait()
@@ -59,8 +64,8 @@ class Loop:
     def _must_stop(self) -> str | None:
         if self.fault:
             return str(self.fault)
-        reserve = self._closing_seconds() + self.confirm_seconds * self._busy("confirm") + 2
-        if self.budget.left < min(reserve, self.budget.seconds / 2):
+        draining = max(self.executor.capacity / 2, self.confirm_seconds / 2 * self._busy("confirm")) + 1
+        if self.budget.left < min(draining + self._closing_seconds(), self.budget.seconds / 2):
             return "the budget is spent"
         return "--target is reached" if self.budget.on_target(self.archive) else None
 
@@ -131,6 +136,8 @@ class Loop:
             self.budget.made_at_gain = sum(p.made - len(p.under_way) for p in self.proposers)
         if duty.mode == "confirm" and result.status == "ok":
             self.confirm_seconds = result.seconds
+            if self.budget.seconds < math.inf and not self.budget.settings.target:
+                self.rested = time.monotonic() + REST * result.seconds
         self.machine_faults = self.machine_faults + 1 if result.status == "infra_error" else 0
         if self.machine_faults >= BROKEN:
             self.fault = UsageError(f"The machine keeps failing: {result.reason}\nTry `evolve doctor`.")
@@ -149,7 +156,7 @@ class Loop:
                 self._wait()
 
     def _last_duties(self) -> list[Duty]:
-        in_time = self.budget.left > self.confirm_seconds / 2
+        in_time = self.budget.left > self._closing_seconds() / 2
         if (in_time or not self.archive.leader()) and (duty := self.referee.challenge(last=True)):
             return [duty]
         modes: tuple[Mode, ...] = ("sanitize", "profile") if in_time else ("sanitize",)

@@ -30,12 +30,11 @@ class Referee:
         self.spoiled: set[tuple[str, Mode]] = set()  # Left for the next command to try again.
 
     def job(self, duty: Duty) -> Job:
-        leader = self.archive.leader() if duty.mode == "screen" else None
         return Job(
             self.archive.source(duty.candidate),
             duty.mode,
             rival=self.archive.source(duty.rival) if duty.rival else None,
-            bar=leader.score if leader else None,
+            bar=self.store.value("SELECT min(score) FROM candidates WHERE status = 'ok'"),
             timeout=self.settings.timeout,
             allow_input_writes=self.settings.allow_input_writes,
             submission_rules=self.settings.submission_rules,

@@ -12,7 +12,7 @@ from ..archive import Archive
 from ..records import Structure
 from .knobs import Family, Grid, Point
 
-FIRST_TRIALS = 4  # Before a structure is judged.
+FIRST_TRIALS = 3  # Before a structure is judged.
 HOPELESS = 3.0  # Times the best score: no setting of the knobs closes such a gap.
 CONTENDERS = 24
 
@@ -114,4 +114,4 @@ def _promise(structure: Structure, contenders: list[Structure]) -> float:
     gap, language_gap = structure.score / front - 1, front / contenders[0].score - 1
     size = structure.tried + structure.untried
     nearness = 1 / ((1 + (gap / 0.02) ** 2) * (1 + language_gap / 0.05))
-    return nearness * math.log(size) ** 2 / (1 + structure.stale**2 / min(size, 1000))
+    return nearness * math.pow(min(size, 2000), 0.7) / (1 + structure.stale**2 / min(size, 1000))
