@@ -125,7 +125,7 @@ def test_the_overview(opened, small):
             "+8.00%",
             "2,589 GB/s",
             "300 samples",
-            "compute-sanitizer found nothing. The last gain came at evaluation 3 of 6.",
+            "compute-sanitizer found nothing. Found at evaluation 3 of 6.",
         ):
             assert fact in headline
         steps = [" ".join(step.split()) for step in page.locator(".story li").all_inner_texts()]
@@ -251,6 +251,16 @@ def test_a_missing_program_costs_only_its_own_source(opened, tmp_path):
         assert "is missing or has changed" in words(page, "#candidate")
         visit(page, named["best"].id)
         expect(page.locator(".code")).to_contain_text("__ldg")
+
+
+def test_a_gain_is_dated_by_its_finding_not_its_confirmation(opened, tmp_path):
+    archive, named = synthetic.small(tmp_path / "run")
+    synthetic.confirm(archive, named["lucky"], 79)
+    with opened(archive) as page:
+        assert "Found at evaluation 4 of 6" in words(page, "#headline")
+        page.wait_for_selector("#progress-chart[data-drawn]")
+        line = "(chart) => chart.data.find((trace) => trace.name === 'confirmed best').x"
+        assert page.locator("#progress-chart").evaluate(line) == [1, 2, 3, 4, 6]
 
 
 def test_a_winner_that_failed_later_is_no_gain(tmp_path):

@@ -1,6 +1,6 @@
 // The charts of times. A point that stands for a candidate opens its page.
 
-const MANY = 1500; // From so many points on, they are drawn smaller.
+const MANY = 1000; // Points of one colour that are drawn at once. Zooming in brings the others.
 const MOST_SEEDS = 12;
 
 const plotly = {};
@@ -100,7 +100,7 @@ function nearTheBest(timed) {
   const fastest = timed[0].time;
   const low = Math.min(fastest, run.floor ?? fastest, run.baseline);
   const typical = Math.min(timed[Math.floor(0.8 * (timed.length - 1))].time, 2 * fastest);
-  const firstBest = run.gains.length ? run.byId.get(run.gains[0].id).time : fastest;
+  const firstBest = run.gains.length ? run.byId.get(run.gains[0]).time : fastest;
   const high = Math.max(
     typical,
     1.01 * fastest,
@@ -122,10 +122,19 @@ function drawProgress() {
   const traces = ORIGINS.map((origin) => {
     const own = timed.filter((candidate) => candidate.origin === origin && fits(candidate));
     const symbol = origin === "seed" ? "diamond" : "circle";
-    const marker = { color: colour(origin), size: origin === "seed" ? 8 : size, opacity: 0.7, symbol };
+    const marker = {
+      color: colour(origin),
+      size: origin === "seed" ? 8 : size,
+      opacity: 0.7,
+      symbol,
+      maxdisplayed: MANY,
+    };
     return points(own, x, (candidate) => candidate.time, { name: origin, marker });
   });
-  const strips = [bestSoFar(x), ...offTheScale(others, x)];
+  const strips = [fastestSoFar(timed, x), bestSoFar(x), ...offTheScale(others, x)];
+  const thinned = traces.some((trace) => trace.x.length > MANY)
+    ? " (drag to zoom in, and see every point)"
+    : "";
   const title = along === "evaluations" ? "evaluations" : `wall time, ${minutes ? "minutes" : "seconds"}`;
   const scale = range ? { range } : { type: "log", autorange: true, minorloglabels: "complete" };
   const dtick = along === "evaluations" && run.end.evaluations < 10 ? 1 : undefined;
@@ -134,7 +143,7 @@ function drawProgress() {
     [...traces, ...strips].filter((trace) => trace.x.length),
     {
       showlegend: true,
-      xaxis: axis(title, { dtick, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
+      xaxis: axis(title + thinned, { dtick, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
       yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, others.length ? 0.86 : 1], ...scale }),
       yaxis2: axis("", { domain: [0.88, 1], type: "category", showgrid: false, fixedrange: true }),
       ...rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)),
@@ -142,10 +151,26 @@ function drawProgress() {
   );
 }
 
+/** Those that were faster than all before them, and the last of them again at the run's end. */
+function records(candidates) {
+  const steps = [];
+  for (const candidate of [...candidates].sort((a, b) => a.seconds - b.seconds)) {
+    if (!steps.length || candidate.time < steps.at(-1).time) steps.push(candidate);
+  }
+  return steps.length ? [...steps, { ...steps.at(-1), ...run.end }] : [];
+}
+
+function fastestSoFar(timed, x) {
+  const steps = records(timed);
+  const line = { shape: "hv", color: colour("accent"), width: 1, dash: "2px,2px" };
+  const y = steps.map((step) => step.time);
+  return { name: "fastest so far", mode: "lines", x: steps.map(x), y, line, hoverinfo: "skip" };
+}
+
+/** Each stands where it was found, since its confirmation may come much later. */
 function bestSoFar(x) {
-  const gains = run.gains.map((gain) => ({ ...run.byId.get(gain.id), ...gain }));
-  const steps = gains.length ? [...gains, { ...gains.at(-1), ...run.end }] : [];
-  const size = steps.map((_, index) => (index < gains.length ? 8 : 0));
+  const steps = records(run.gains.map((id) => run.byId.get(id)));
+  const size = steps.map((_, index) => (index < steps.length - 1 ? 8 : 0));
   return points(steps, x, (step) => step.time, {
     name: "confirmed best",
     mode: "lines+markers",

@@ -26,7 +26,6 @@ def headline(run: History) -> Json | None:
     machine, case = run.timed_on(leader), result.cases[-1] if result.cases else None
     sanitized = [each.result for each in run.evaluations_of[leader.id] if each.mode == "sanitize"]
     seed = leader if leader.origin == "seed" else next(iter(run.seeds), None)
-    promoted = next(each for each in run.promotions if each.candidate == leader.id)
     return {
         "machine": machine,
         "seed": seed,
@@ -34,7 +33,7 @@ def headline(run: History) -> Json | None:
         "over_floor": leader.time_us / machine.floor_us - 1 if machine and machine.floor_us else None,
         "rate": case and gigabytes_per_second(case.bytes_moved, case.time_us),
         "sanitized": next((each for each in reversed(sanitized) if each.status == "ok"), None),
-        "promoted_at": bisect.bisect_right(run.screenings, promoted.finished),
+        "found_at": bisect.bisect_right(run.screenings, leader.finished or 0),
     }
 
 

@@ -22,14 +22,14 @@ from ..records import Candidate, Evaluation
 from ..text import plain
 from . import evidence, highlight
 
-PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 6_000_000  # Packed. Base64 adds a third.
+PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 4_000_000  # Packed. Base64 adds a third.
 COLOURED_LINES = 4_000  # Distinct ones, in about a second. Later ones stay plain.
 CONTEXT = 3
 ANY_TECHNIQUE = re.compile("|".join(features.PATTERNS.values()))  # A quick first sieve.
 
 
 def pack(records: Iterable[object], limit: float = float("inf")) -> Markup:
-    packer, packed = zlib.compressobj(3, wbits=31), bytearray()
+    packer, packed = zlib.compressobj(1, wbits=31), bytearray()
     for record in records:
         packed += packer.compress(json.dumps(record, separators=(",", ":")).encode() + b"\n")
         if len(packed) > limit:

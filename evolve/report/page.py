@@ -68,7 +68,7 @@ def _overview(run: History) -> Json:
         "floor": machine and machine.floor_us,
         "peakRate": machine and machine.peak_bytes_per_us and machine.peak_bytes_per_us / 1000,
         "candidates": [_candidate(run, candidate) for candidate in run.candidates],
-        "gains": [{"id": each.candidate} | _moment(run, each.finished) for each in run.promotions],
+        "gains": [each.candidate for each in run.promotions],
         "end": _moment(run, run.seconds),
         "sizes": [
             {
