@@ -124,7 +124,7 @@ class Archive:
                 return self.store.save(
                     replace(candidate, status="compile_error", reason=refusal, finished=now)
                 )
-            candidate = self.store.save(self._with_program(candidate, source))
+            candidate = self.store.save(self._with_program(candidate, source, parent))
             if candidate.structure:
                 self.population.update(candidate.structure, self.result)
             return candidate
@@ -134,7 +134,7 @@ class Archive:
         salt = zlib.crc32(str(self.store.get("made")).encode())
         return f"{(number * 0x9E3779B1 + salt) % (1 << 32):08x}"
 
-    def _with_program(self, candidate: Candidate, source: str) -> Candidate:
+    def _with_program(self, candidate: Candidate, source: str, parent: Candidate | None) -> Candidate:
         digest, fingerprint = self.store.write_program(source), program.fingerprint(source)
         candidate = replace(candidate, digest=digest, knobs_json=json.dumps(program.settings(source)))
         # A comment can break the leaderboard's rules, and so a change of comment can mend a rejected program.
@@ -144,7 +144,8 @@ class Archive:
             return replace(
                 candidate, status="duplicate", reason=reason, repairs=0, finished=candidate.created
             )
-        return replace(candidate, fingerprint=fingerprint, structure=program.structure(source))
+        structure = parent.structure if parent and candidate.origin == "tuner" else program.structure(source)
+        return replace(candidate, fingerprint=fingerprint, structure=structure)
 
     def record(
         self, candidate: Candidate, mode: Mode, result: Result, rival: Candidate | None = None

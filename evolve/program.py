@@ -98,6 +98,18 @@ def _knob(line: re.Match[str]) -> Knob | None:
 def _syntax(source: str) -> str:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.dump(ast.parse(source))
+            return _outline(ast.parse(source))
     except (ValueError, SyntaxError, RecursionError, MemoryError):
         return source
+
+
+def _outline(node: object) -> str:
+    """As `ast.dump`, less the empty fields that each Python adds to, since a run moves between machines."""
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.AST):
+        fields = (
+            f"{name}={_outline(value)}" for name, value in ast.iter_fields(node) if value not in (None, [])
+        )
+        return f"{type(node).__name__}({', '.join(fields)})"
+    return f"[{', '.join(map(_outline, node))}]" if isinstance(node, list) else ascii(node)
