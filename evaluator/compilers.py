@@ -6,6 +6,7 @@ import base64
 import contextlib
 import functools
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -117,8 +118,10 @@ class Compilers:
                     launched[kernel.function] = kernel
 
         with contextlib.ExitStack() as undo:
-            api.cuLaunchKernel = on_driver_launch
-            undo.callback(setattr, api, "cuLaunchKernel", launch)
+            for module in (api, sys.modules["submission"]):  # A program may have its own name for it.
+                for name in [name for name, value in vars(module).items() if value is launch]:
+                    setattr(module, name, on_driver_launch)
+                    undo.callback(setattr, module, name, launch)
             with contextlib.suppress(ImportError, AttributeError):  # The hook is there from Triton 3.5 on.
                 from triton import knobs
 

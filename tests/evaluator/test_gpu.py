@@ -27,12 +27,18 @@ def custom_kernel(data):
     peek[(1,)](x, out, len(x))
     return x.sum()
 """
+ALIAS = "go = driver.cuLaunchKernel\n"
 JOBS = {
     "sanitize": Job(SEEDS["cuda_atomic"], "sanitize"),
     "sanitize planted": Job(READS_PAST_THE_END, "sanitize"),
     "profile": Job(SEEDS["cuda_atomic"], "profile"),
     "screen planted": Job(READS_PAST_THE_END, submission_rules=False),
     "confirm": Job(SEEDS["cuda_atomic"], "confirm", SUMS_TWICE, submission_rules=False),
+    "aliased": Job(
+        SEEDS["cuda_atomic"]
+        .replace("driver.cuLaunchKernel", "go")
+        .replace("def checked", ALIAS + "def checked")
+    ),
     "loser": Job(TORCH_SUM, bar=0.5, submission_rules=False),
 } | {name: Job(source, assembly=True, submission_rules=False) for name, source in SEEDS.items()}
 
@@ -61,6 +67,10 @@ def test_seed_is_ok_and_described(gpu, results, name):
 def test_a_confirmation_takes_300_fresh_seeds_and_times_every_case(results):
     result = ok(results["confirm"])
     assert (result.comparison.verdict, result.samples, len(result.cases)) == ("faster", 300, 6)
+
+
+def test_a_launch_is_seen_under_another_name(results):
+    assert [kernel.name for kernel in ok(results["aliased"]).kernels] == ["sum_tiles"]
 
 
 def test_a_clear_loser_gets_few_samples(results):
