@@ -62,7 +62,7 @@ def cell(source: str, result: Result) -> str:
     used = {technique.name for technique in techniques(source)}
     launches = len(result.kernels)
     registers = max((kernel.registers for kernel in result.kernels), default=0)
-    strategies = {"persistent grid": "persistent", "atomics": "atomic", "polling": "polling"}
+    strategies = {"persistent grid": "persistent", "polling": "polling", "atomics": "atomic"}
     loads = {"asynchronous copies": "async", "evict-first loads": "evict-first"}
     words = (
         _language(used),

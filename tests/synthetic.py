@@ -16,7 +16,8 @@ from evolve.store import Store
 BRIEF = Brief("vectorsum", "Sum a vector.", "size=52428800", "torch.sum", "vectorsum_v2")
 CARD = Machine(
     "mock", "Mock GPU", "0", {"python": "3.12", "torch": "2.11", "cuda": "13.0"}, "sm_90", 132, 50 << 20,
-    peak_bytes_per_us=3.35e6, read_bytes_per_us=3e6, launch_us=5.0, floor_us=75.0, baseline_us=100.0,
+    peak_bytes_per_us=3.35e6, read_bytes_per_us=3e6, launch_us=5.0, hidden_us=80.0, floor_us=75.0,
+    baseline_us=100.0,
 )  # fmt: skip
 SIZES = [1_638_400 << step for step in range(6)]
 FAILURES = {

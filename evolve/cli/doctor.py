@@ -43,7 +43,7 @@ def doctor(**given: Any) -> None:
     card, failed = device.find(settings.gpu), False
     for findings in (_installed(card != device.CPU), _judge(card), _models(settings)):
         for level, part, found in findings:
-            terminal.say(f"{level:<5} {part:<18} {found}")
+            terminal.say(f"{level:<5} {part:<18} {' '.join(found.split())}")
             failed |= level == "FAIL"
     raise Exit(2 if failed else 0)
 

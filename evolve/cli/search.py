@@ -81,7 +81,7 @@ def resumable(run: Run) -> Iterator[None]:
     except UsageError as error:
         if run._store.value("SELECT count(*) FROM evaluations") == before:
             raise
-        raise UsageError(f"{error}\nThe run is kept. To go on: {command}") from None
+        raise UsageError(f"{error} The run is kept. To go on: {command}") from None
 
 
 def quoted(folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""One launch with no fence or ticket: blocks post their sums in slots, which block 0 collects as they come."""
+"""One launch with no fence or ticket: blocks post their sums in slots, and block 0 collects them."""
 
 import ctypes
 import json

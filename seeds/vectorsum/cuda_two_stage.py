@@ -82,7 +82,8 @@ __device__ __forceinline__ float block_sum(float value) {
     return value;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sum_tiles(const float* x, float* partials, long long n) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+sum_tiles(const float* x, float* partials, long long n) {
     float sum = block_sum(tile_sum(x, (long long)blockIdx.x * TILE, n));
     if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }

@@ -1,0 +1,152 @@
+"""Who leads, and who lives: the archive, the referee and the population, on made-up results."""
+
+import sqlite3
+from dataclasses import replace
+
+import pytest
+from synthetic import BRIEF, CARD, timed
+
+from evolve import program
+from evolve.evaluator.protocol import Comparison, Result, UsageError
+from evolve.population import DEPTH
+from evolve.referee import Duty, Referee
+from evolve.settings import Settings
+from evolve.store import Store
+
+
+def screened(archive, source, time_us, origin="seed", parent=None):
+    candidate = archive.add(source, origin, "", parent)
+    archive.record(candidate, "screen", timed(time_us))
+    return archive.candidate(candidate.id)
+
+
+def confirm(referee, time_us, verdict=None, **more):
+    duty = referee.challenge()
+    referee.record(duty, timed(time_us, True, comparison=verdict and Comparison(verdict, **more)))
+    return duty
+
+
+@pytest.fixture
+def referee(archive):
+    return Referee(archive, Settings())
+
+
+def test_the_first_in_the_queue_leads_first_whichever_ends_first(archive, referee):
+    first = archive.add("a = 1", "seed", "")
+    screened(archive, "a = 2", 79.9)
+    assert referee.challenge() is None
+    archive.record(first, "screen", timed(80))
+    assert referee.challenge().candidate.id == first.id
+    assert referee.challenge(last=True).candidate.id != first.id
+
+
+def test_a_lucky_screening_does_not_lead_and_is_not_tried_twice(archive, referee):
+    first = screened(archive, "a = 1", 80)
+    confirm(referee, 80)
+    lucky = screened(archive, "a = 2", 70)
+    assert confirm(referee, 79.5, "too_close").rival.id == first.id
+    assert archive.leader().id == first.id and referee.challenge() is None
+    assert archive.candidate(lucky.id).time_us == 79.5
+    assert (archive.store.folder / "best.py").read_text() == "a = 1"
+
+
+def test_a_gain_within_the_margin_is_not_worth_a_confirmation(archive, referee):
+    screened(archive, "a = 1", 80)
+    confirm(referee, 80)
+    screened(archive, "a = 2", 79.9)
+    assert referee.challenge() is None
+
+
+@pytest.mark.parametrize("how", ["sanitize", "as a rival"])
+def test_a_leader_that_fails_later_hands_back_the_lead(archive, referee, how):
+    first = screened(archive, "a = 1", 80)
+    confirm(referee, 80)
+    second = screened(archive, "a = 2", 75)
+    confirm(referee, 75, "faster")
+    assert (archive.store.folder / "best.py").read_text() == "a = 2"
+    if how == "sanitize":
+        referee.record(referee.inspection("sanitize"), Result("wrong", "reads past the end"))
+    else:
+        third = screened(archive, "a = 3", 70)
+        confirm(referee, 70, "rival_failed", rival_status="wrong", rival_reason="a race")
+        assert (referee.challenge().candidate.id, referee.challenge().rival.id) == (third.id, first.id)
+    assert (archive.leader().id, archive.candidate(second.id).status) == (first.id, "wrong")
+    assert (archive.store.folder / "best.py").read_text() == "a = 1"
+    assert second.id not in [elite.best for elite in archive.population.elites()]
+
+
+def test_a_fault_of_the_machine_is_not_the_kernels_and_is_left_for_the_next_command(archive, referee):
+    first = screened(archive, "a = 1", 80)
+    referee.record(Duty(first, "confirm"), Result("infra_error", "throttled"))
+    assert referee.challenge() is None
+    assert Referee(archive, Settings()).challenge().candidate.id == first.id
+    archive.record(archive.add("a = 2", "seed", ""), "screen", Result("infra_error", "throttled"))
+    archive.requeue_spoiled()
+    assert len(archive.queue()) == 1
+
+
+def test_on_another_card_the_leader_is_timed_again_and_times_are_shares_of_its_baseline(archive, referee):
+    first = screened(archive, "a = 1", 80)
+    confirm(referee, 80)
+    archive.move_to(replace(CARD, uuid="other", baseline_us=50), BRIEF)
+    duty = confirm(referee, 40)
+    assert (duty.candidate.id, duty.rival, archive.leader().time_us) == (first.id, None, 40)
+    assert (archive.leader().score, referee.challenge()) == (0.8, None)
+
+
+def test_a_program_is_queued_once_unless_a_new_comment_may_mend_it(archive):
+    first = archive.add("a = 1  # stream", "seed", "")
+    assert archive.add("a=1", "llm", "").reason == f"the same program as {first.id}"
+    archive.record(first, "screen", Result("rejected", "the letters"))
+    assert archive.add("a = 1  # stream", "llm", "").status == "duplicate"
+    assert archive.add("a = 1  # queue", "llm", "").status == "queued"
+
+
+def test_knob_variants_take_one_place_and_a_cell_keeps_few(archive):
+    source = "K = 0  # knob: " + ", ".join(map(str, range(20)))
+    seed = screened(archive, source, 90)
+    variants = [
+        screened(archive, program.with_knobs(source, {"K": k}), 80 + k, "tuner", seed) for k in range(1, 6)
+    ]
+    other = screened(archive, "K = '__global__'", 95, "llm", seed)
+    assert [elite.best for elite in archive.population.elites()] == [variants[0].id, other.id]
+    structure = archive.population.structure(seed.structure)
+    assert (structure.tried, structure.untried, structure.stale) == (6, 14, 4)
+    for n in range(10):
+        screened(archive, f"a = {n}", 70 - n, "llm", seed)
+    assert archive.store.value("SELECT count(*) FROM residents") == DEPTH + 1
+
+
+def test_an_islands_fastest_migrates_to_the_next(archive):
+    fast, slow = screened(archive, "a = 1", 80), screened(archive, "a = 2", 90)
+    assert archive.population.elites(1)[0].best == slow.id
+    archive.population.migrate()
+    assert [archive.population.elites(island)[0].best for island in range(3)] == [fast.id, fast.id, slow.id]
+
+
+def test_a_failed_transaction_leaves_nothing(archive):
+    with pytest.raises(KeyboardInterrupt), archive.store.transaction():
+        archive.add("a = 1", "seed", "")
+        raise KeyboardInterrupt
+    assert not archive.queue()
+
+
+def test_a_full_disk_is_a_clear_error_and_the_archive_still_opens(archive):
+    kept = archive.add("a = 1", "seed", "")
+    archive.store.execute(f"PRAGMA max_page_count = {archive.store.value('PRAGMA page_count')}")
+    with pytest.raises(UsageError, match=r"full.*free some space"):
+        archive.add("a = 2", "seed", "x" * 100_000)
+    assert Store(archive.store.folder).rows("SELECT id FROM candidates") == [(kept.id,)]
+
+
+def test_a_program_that_was_edited_is_not_taken_for_the_one_that_was_measured(archive):
+    candidate = archive.add("a = 1", "seed", "")
+    archive.store.path(candidate.digest).write_text("a = 2")
+    with pytest.raises(UsageError, match="has changed"):
+        archive.source(candidate)
+
+
+def test_a_newer_format_says_so(archive):
+    sqlite3.connect(archive.store.folder / "archive.sqlite").execute("PRAGMA user_version = 99")
+    with pytest.raises(UsageError, match=r"format 99.*Upgrade"):
+        Store(archive.store.folder)

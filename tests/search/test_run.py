@@ -1,0 +1,133 @@
+"""Whole runs on the CPU: limits, faults, and the steps of an agent."""
+
+import json
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from driving import SLOW, SUM, WRONG, evolve, fenced, saved, shown, start
+
+from evolve import Run, UsageError, folders
+from evolve.evaluator.protocol import Job
+
+CPU = ("--task", "vectorsum", "--gpu", "cpu")
+TUNABLE = SLOW.replace("WAIT = 0.02", "WAIT = 0.02  # knob: 0, 0.02")
+ENDLESS = SLOW + "K = 0  # knob: " + ", ".join(map(str, range(999))) + "\n"
+
+
+def made(*sources, **options):
+    files = [saved(f"seed{n}.py", source) for n, source in enumerate(sources)]
+    return Run.create(task="vectorsum", gpu="cpu", seed_file=files, **options)
+
+
+def test_the_main_job_with_no_key_and_no_gpu():
+    output = evolve("run", "--task", "vectorsum", "--iterations", "3", CUDA_VISIBLE_DEVICES="")
+    for words in (
+        "No GPU was found",
+        "the tuner searches alone",
+        "Best on the CPU",
+        "torch.sum",
+        "evolve export",
+    ):
+        assert words in output
+    run = shown()
+    assert [c["origin"] for c in run["candidates"]] == ["seed"] * 2 + ["tuner"] * 3
+    assert (run["gpu"], run["best"]["status"], run["best"]["reason"]) == ("cpu", "ok", None)
+    assert "no leaderboard" in evolve("export", "-o", "out/my kernel.py")
+    folder = Path("runs", run["name"])
+    assert Path("out/my kernel.py").read_text() == Path(run["best"]["path"]).read_text()
+    assert (folder / "best.py").read_text() == Path(run["best"]["path"]).read_text()
+    assert run["best"]["id"] in (folder / "run.log").read_text()
+
+
+def test_failures_are_recorded_and_the_run_goes_on_until_nothing_is_left(warm):
+    crashes, hangs = "import os\nos.abort()\n", "while True:\n    pass\n"
+    run = made(WRONG, "def (", crashes, hangs, TUNABLE, timeout=3)
+    assert "nothing left" in run.search()
+    assert [c.status for c in run.candidates] == ["wrong", "compile_error", "crashed", "timeout", "ok", "ok"]
+    assert (run.best.origin, run.best.knobs, run.best.parent) == ("tuner", {"WAIT": 0}, run.candidates[4].id)
+
+
+def test_a_run_with_no_correct_kernel_has_status_1_and_nothing_to_export():
+    assert "No kernel was confirmed" in evolve("run", *CPU, "--seed-file", saved("w.py", WRONG), status=1)
+    assert "no confirmed kernel" in evolve("export", status=2)
+    assert "is wrong" in evolve("export", "--id", shown()["candidates"][0]["id"], status=2)
+
+
+def test_limits(warm):
+    run = made(ENDLESS)
+    assert "--target" in run.search(target=1e6, budget="5m") and run.best
+    before = len(run.candidates)
+    assert "--patience" in run.search(patience=2) and len(run.candidates) == before + 2
+    assert "budget" in run.search(budget="2s") and len(run.candidates) < before + 20
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_stopped_run_leaves_no_process_and_resumes(warm, stop):
+    process = start("run", *CPU, "--name", "long", "--seed-file", saved("s.py", ENDLESS))
+    assert any(line.startswith("Best:") for line in process.stdout)
+    assert "Another evolve" in evolve("resume", status=2)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(stop)
+    output, errors = process.communicate(timeout=60)
+    if stop != signal.SIGKILL:
+        assert (process.returncode, errors) == (130, "") and "evolve resume runs/long" in output
+    alive = psutil.wait_procs(children, timeout=5)[1]
+    assert children and not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+    Path("runs/long").rename("moved")
+    run = Run("moved")
+    before = [candidate.id for candidate in run.candidates]
+    run.search(iterations=1)
+    assert [c.id for c in run.candidates][:-1] == before and {c.status for c in run.candidates} == {"ok"}
+
+
+def test_an_agent_asks_and_tells(warm):
+    made(SLOW).search(iterations=0)
+    first, second = json.loads(evolve("ask", "--json")), evolve("ask")
+    assert SLOW in first["prompt"] and second.endswith("Ticket: t2\n")
+    assert "compile_error" in evolve("tell", "--ticket", "t2", "--reply", saved("r.md", "Hm."), status=1)
+    assert "the new best" in evolve(
+        "tell", "--ticket", first["ticket"], "--reply", saved("r.md", fenced(SUM))
+    )
+    assert "is used" in evolve("tell", "--ticket", first["ticket"], "--reply", "r.md", status=2)
+    assert shown()["best"]["origin"] == "agent"
+
+
+def test_tell_waits_its_turn_behind_another_process(warm):
+    run = made(SUM)
+    ticket = run.ask()
+    with folders.evaluating(run.folder):
+        telling = start("tell", "--ticket", ticket.id, "--reply", saved("r.md", fenced(WRONG)))
+        while len(run.candidates) < 2 and telling.poll() is None:
+            time.sleep(0.05)
+        assert run.candidates[1].status == "queued"
+    assert "is wrong" in telling.communicate(timeout=120)[0] and telling.returncode == 1
+
+
+def test_a_kernel_that_was_only_screened_is_confirmed_before_it_is_exported(warm):
+    gappy = SLOW.replace(".sum()", ".sum() * (len(data[0]) != 3_276_800)")  # Only a confirmation times that.
+    run = made(SUM, SLOW, gappy)
+    run.search(iterations=0)
+    best, slow, flawed = run.candidates
+    run.export("slow.py", slow.id[:5])
+    assert Path("slow.py").read_text() == SLOW and run.best.id == best.id
+    assert flawed.status == "ok"
+    with pytest.raises(UsageError, match="is wrong"):
+        run.export("flawed.py", flawed.id)
+
+
+def test_a_judge_that_dies_is_started_again(judge):
+    judge._judge._process.kill()
+    assert judge.submit(Job(SUM)).result().status == "ok"
+
+
+def test_check():
+    verdict = json.loads(
+        evolve("check", saved("a.py", SUM), *CPU, "--against", saved("b.py", SLOW), "--json")
+    )
+    assert (verdict["status"], verdict["reason"], verdict["comparison"]["verdict"]) == ("ok", None, "faster")
+    assert verdict["speedup"] == pytest.approx(verdict["baseline_us"] / verdict["time_us"])
+    output = evolve("check", saved("c.py", "raise ValueError('\\x1b[2J')"), *CPU, status=1)
+    assert output.startswith("compile_error") and "\x1b" not in output

@@ -1,0 +1,76 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evolve.evaluator.protocol import UsageError
+from evolve.settings import PARSERS, Settings, read_config, resolve
+
+ANYTHING = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90s", 90), ("10m", 600), ("2H", 7200), ("1h30m", 5400), ("1.5 min", 90), ("45", 45)],
+)
+def test_budgets(text, seconds):
+    assert Settings().with_({"budget": text}).budget == seconds
+
+
+@pytest.mark.parametrize("text", ["soon", "", "0s", "-5m", "nan", "inf", "5ms", "1e3", "m"])
+def test_a_bad_budget_is_told_what_a_good_one_is(text):
+    with pytest.raises(UsageError, match=r"--budget .* 90s, 10m or 2h"):
+        Settings().with_({"budget": text})
+
+
+@given(st.sampled_from([field.name for field in fields(Settings)]), ANYTHING | st.lists(ANYTHING, max_size=3))
+def test_any_value_is_refused_clearly_or_survives_being_kept(name, value):
+    assert name in PARSERS
+    try:
+        settings = Settings().with_({name: value})
+    except UsageError as error:
+        assert name.replace("_", "-") in str(error)
+    else:
+        assert Settings().with_(settings.to_json()) == settings
+
+
+def test_a_files_paths_start_from_its_folder(tmp_path):
+    (tmp_path / "c.toml").write_text('seed-file = "a.py"\nmodel = ["x", "y"]\nbudget = "1m"\n')
+    settings = Settings().with_(read_config(tmp_path / "c.toml"))
+    assert (settings.seed_file, settings.model, settings.budget) == (
+        (str(tmp_path / "a.py"),),
+        ("x", "y"),
+        60,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("budgte = 5", "Did you mean budget"),
+        ('api_key = "sk-secret"', "OPENAI_API_KEY"),
+        ("budget = 5m", "not TOML"),
+        ("concurrency = 0", "concurrency in c.toml"),
+    ],
+)
+def test_a_bad_file(text, words):
+    Path("c.toml").write_text(text)
+    with pytest.raises(UsageError, match=words) as error:
+        read_config(Path("c.toml"))
+    assert "sk-secret" not in str(error.value)
+
+
+def test_the_environment_yields_to_what_was_chosen_but_not_to_what_was_only_used(monkeypatch):
+    monkeypatch.setenv("EVOLVE_MODEL", "environment")
+    kept = {"model": ["kept"], "budget": 5}
+    assert resolve(kept, [], {}).model == ("environment",)
+    assert resolve(kept, ["model"], {}).model == ("kept",)
+    assert resolve(kept, ["model"], {"model": "given"}).model == ("given",)
+    assert resolve(kept, [], {}).budget is None
+
+
+def test_secrets_in_a_url_are_not_kept():
+    settings = Settings().with_({"base_url": "http://me:secret@127.0.0.1:8000/v1?key=secret"})
+    assert settings.to_json()["base_url"] == "http://127.0.0.1:8000/v1"
