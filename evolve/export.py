@@ -40,7 +40,9 @@ def export(archive: Archive, candidate: Candidate, path: Path) -> Export:
         else:
             notes.append(f"No leaderboard has the {gpu}, so the header has no gpu line.")
     write_output(archive, path, text)
-    return Export(candidate, command, notes + archive.result(candidate).warnings)
+    return Export(
+        candidate, command, notes + [f"Warning: {each}." for each in archive.result(candidate).warnings]
+    )
 
 
 def write_output(archive: Archive, path: Path, text: str) -> None:
