@@ -24,15 +24,19 @@ from .programs import ROOT, SEEDS
 SEED = SEEDS / "cpu_torch.py"
 
 
+def reply(width: int) -> str:
+    """The seed with another width. That is no knob there, so each reply is a new structure."""
+    program = re.sub(r"(?m)^WIDTH = .*", f"WIDTH = {width}", SEED.read_text())
+    return f"Fold the vector into rows of {width}.\n\n```python\n{program}```\n"
+
+
 def endpoint(seconds: float = 0) -> Endpoint:
-    """Each reply is the seed with another width. That is no knob there, so each is a new structure."""
-    seed, widths = SEED.read_text(), itertools.count(1032, 8)
+    """Its widths are multiples of 8."""
+    widths = itertools.count(1032, 8)
 
     def answer(prompt: str) -> str:
-        width = next(widths)
         time.sleep(seconds)
-        program = re.sub(r"(?m)^WIDTH = .*", f"WIDTH = {width}", seed)
-        return f"Fold the vector into rows of {width}.\n\n```python\n{program}```\n"
+        return reply(next(widths))
 
     return Endpoint(answer)
 

@@ -1,13 +1,13 @@
 """What does the search itself cost, beside OpenEvolve's? On the CPU target, with scripted replies.
 
 rate: both start from one seed, get the same programs from the same endpoint, and have them screened by a warm
-judge of ours, one at a time. The clock runs from the first proposal's verdict to the last's, so neither pays
-for its start-up. Only evolve confirms its leaders: that time is in its rate, and is taken out of the next
-column. OpenEvolve runs with one worker, its default, and with more, which prepare while another evaluates.
+judge of ours, one at a time. The clock runs from the first proposal's verdict to the judge's last, so neither
+pays for its start-up. Only evolve confirms its leaders: that time lowers its rate, and is taken out in
+the next column. OpenEvolve runs with one worker, its default, and with more, which prepare while they wait.
 
-overhead: what evolve's own process spends on a proposal, early and late in one long search. The judge and the
-endpoint are in other processes. The total is the loop's wall time when it is not waiting for either, so with
-the disk's time, plus the CPU time of the threads that talk to them.
+overhead: what evolve's own process spends on a proposal, in a new run and once its archive is large. The
+judge and the endpoint are in other processes. The total is the loop's wall time when it waits for neither, so
+with the disk's time, plus the CPU time of the threads that talk to them.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import multiprocessing
 import os
 import socketserver
@@ -28,16 +29,20 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
+from evolve.archive import Archive
 from evolve.budget import Budget
 from evolve.evaluator.client import Evaluator
 from evolve.evaluator.device import CPU
 from evolve.evaluator.protocol import Job, Json, Result, UsageError
+from evolve.records import Ticket
 from evolve.run import Run
+from evolve.settings import Settings
+from evolve.store import Store
+from evolve.study import Study
 
 from . import scripted, sheet
 
-WORKERS = (1, 4)
-WINDOW, WARM_UP = 50, 20  # Proposals. The first few pay for imports and templates.
+WINDOW, WARM_UP = 40, 20  # Proposals. The first pay for imports and templates, and fill the queue.
 EVALUATE = """
 import json
 import socket
@@ -113,28 +118,30 @@ def _judge(address: str) -> Iterator[list[Verdict]]:
 
 def figures(verdicts: list[Verdict]) -> tuple[float, float, int, float, float]:
     """A minute, and that without confirmations; their count; the ms of a screening, and idle for each."""
-    ends = [verdict.at for verdict in verdicts if verdict.mode == "screen"]
-    first, last = ends[1], ends[-1]
-    screenings, confirmations = (
-        [each.result.seconds for each in verdicts if each.mode == mode and first < each.at <= last]
-        for mode in ("screen", "confirm")
-    )
-    count, seconds, busy = len(screenings), last - first, sum(screenings)
-    rest = seconds - sum(confirmations)
-    each_ms = 1000 / count
-    return (
-        60 * count / seconds,
-        60 * count / rest,
-        len(confirmations),
-        busy * each_ms,
-        (rest - busy) * each_ms,
-    )
+    first = [verdict.at for verdict in verdicts if verdict.mode == "screen"][1]
+    jobs = [verdict for verdict in verdicts if verdict.at > first]
+    screenings = [job for job in jobs if job.mode == "screen"]
+    count, seconds, screening = len(screenings), jobs[-1].at - first, _busy(screenings)
+    idle = seconds - _busy(jobs)
+    rates = 60 * count / seconds, 60 * count / (screening + idle)
+    return *rates, len(jobs) - count, 1000 * screening / count, 1000 * idle / count
 
 
-def rate(table: sheet.Sheet, python: Path, proposals: int, reply_seconds: float, rounds: int) -> None:
+def _busy(jobs: list[Verdict]) -> float:
+    """The seconds in which any of them ran. A confirmation can overlap a screening."""
+    seconds, reached = 0.0, -math.inf
+    for start, end in sorted((job.at - job.result.seconds, job.at) for job in jobs):
+        seconds += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return seconds
+
+
+def rate(
+    table: sheet.Sheet, python: Path, workers: list[int], proposals: int, reply_seconds: float, rounds: int
+) -> None:
     scripted.call("Importing OpenEvolve (pip install openevolve)", python, "-c", "import openevolve")
     sides: dict[str, Callable[[int, float], list[Verdict]]] = {"evolve": ours}
-    sides |= {f"OpenEvolve, workers: {n}": functools.partial(theirs, python, n) for n in WORKERS}
+    sides |= {f"OpenEvolve, workers: {n}": functools.partial(theirs, python, n) for n in workers}
     columns = (
         "A minute",
         "Without confirmations",
@@ -156,20 +163,33 @@ def rate(table: sheet.Sheet, python: Path, proposals: int, reply_seconds: float,
 
 
 def overhead(table: sheet.Sheet, late: int) -> None:
+    table.table("evolve's ms for a proposal", "After", "The loop", "Other threads", "Total", "CPU", "Load")
     apart = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with scripted.scratch() as folder, scripted.endpoint() as model, apart:
-        clocks = apart.submit(_clocked_search, folder, model.url, late + WINDOW + WARM_UP).result()
-    table.table("evolve's ms for a proposal", "Proposals", "The loop", "Other threads", "Total", "Of it, CPU")
-    for start in sorted({WARM_UP, max(WARM_UP, late // 2), max(WARM_UP, late)}):
-        before, after = clocks[start], clocks[start + WINDOW]
-        loop, threads, cpu = (1000 * (b - a) / WINDOW for a, b in zip(before, after, strict=True))
-        table.row(f"{start + 1} to {start + WINDOW}", loop, threads, loop + threads, cpu)
-    table.note(f"Load: {os.getloadavg()[1]:.1f} over five minutes.")
+        options = scripted.options(model.url, WARM_UP + WINDOW)
+        run = Run.create(folder / "runs", **options)
+        for size in (0, late):
+            before = _fill(run, size)
+            loop, threads, cpu = apart.submit(_clocked_search, run.folder, options).result()
+            table.row(before + WARM_UP, loop, threads, loop + threads, cpu, os.getloadavg()[0])
+        scripted.require_correct("evolve", [c.status for c in run.candidates], before + WARM_UP + WINDOW)
 
 
-def _clocked_search(folder: Path, url: str, proposals: int) -> list[tuple[float, float, float]]:
-    """At each proposal: the seconds so far of the loop at work, of the other threads, and of the CPU."""
-    clocks: list[tuple[float, float, float]] = []
+def _fill(run: Run, size: int) -> int:
+    """Grow the archive by ask and tell, with the leader's result for each. Returns its count of proposals."""
+    with contextlib.closing(Store(run.folder)) as store:
+        archive = Archive(store)
+        study, leader = Study(archive, Settings()), archive.leader()
+        for number in range(store.next_number(Ticket), size + 1):
+            assert leader
+            candidate = study.tell(study.ask().id, scripted.reply(2 * number + 1), "llm")
+            archive.record(candidate, "screen", archive.result(leader))
+        return store.next_number(Ticket) - 1
+
+
+def _clocked_search(folder: Path, options: Json) -> list[float]:
+    """The ms for a proposal of the loop at work, of the other threads, and of the CPU."""
+    clocks: dict[int, tuple[float, float, float]] = {}  # By the count of proposals made.
     waited = 0.0
 
     def wait(*arguments: Any) -> None:
@@ -180,15 +200,12 @@ def _clocked_search(folder: Path, url: str, proposals: int) -> list[tuple[float,
 
     def watch(budget: Budget) -> None:
         cpu = time.process_time()
-        now = time.monotonic() - waited, cpu - time.thread_time(), cpu
-        clocks.extend([now] * (budget.made + 1 - len(clocks)))
+        clocks.setdefault(budget.made, (time.monotonic() - waited, cpu - time.thread_time(), cpu))
 
-    options = scripted.options(url, proposals)
-    run = Run.create(folder / "runs", **options)
     with mock.patch("evolve.loop.wait", wait):
-        run.search(watch, **options)
-    scripted.require_correct("evolve", [candidate.status for candidate in run.candidates], proposals)
-    return clocks
+        Run(folder).search(watch, **options)
+    first, last = min(made for made in clocks if made >= WARM_UP), max(clocks)
+    return [1000 * (b - a) / (last - first) for a, b in zip(clocks[first], clocks[last], strict=True)]
 
 
 def main() -> None:
@@ -196,11 +213,12 @@ def main() -> None:
     parts = parser.add_subparsers(dest="part", required=True)
     beside = parts.add_parser("rate", help="evaluations a minute, on each side")
     beside.add_argument("python", type=Path, help="a Python that has openevolve")
-    beside.add_argument("--proposals", type=sheet.count, default=60)
+    beside.add_argument("--workers", type=sheet.count, nargs="+", default=[1, 4], help="OpenEvolve's")
+    beside.add_argument("--proposals", type=sheet.count, default=40)
     beside.add_argument("--reply-seconds", type=sheet.count, default=0)
     beside.add_argument("--rounds", type=sheet.count, default=3)
     alone = parts.add_parser("overhead", help="evolve's own time for a proposal")
-    alone.add_argument("--late", type=sheet.count, default=1000, help="proposals before the last look")
+    alone.add_argument("--late", type=sheet.count, default=1000, help="proposals before the second look")
     given = parser.parse_args()
     table = sheet.Sheet("CPU", given.json)
     if given.part == "overhead":
@@ -208,7 +226,9 @@ def main() -> None:
     elif given.proposals < 2:
         raise UsageError("A rate needs two verdicts. Give --proposals 2 or more.")
     else:
-        rate(table, given.python.absolute(), given.proposals, given.reply_seconds, given.rounds)
+        rate(
+            table, given.python.absolute(), given.workers, given.proposals, given.reply_seconds, given.rounds
+        )
 
 
 if __name__ == "__main__":
