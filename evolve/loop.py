@@ -13,10 +13,10 @@ from .budget import Budget
 from .evaluator.protocol import Mode, Result, UsageError
 from .executors import Executor
 from .proposers import Proposer
-from .referee import Duty, Referee
+from .referee import FRUITLESS, Duty, Referee
 
 TICK = 0.1
-REST = 2  # After a confirmation, so many times its length: early gains are soon outdone.
+REST = 2  # Times a confirmation's length, since early gains are soon outdone. Each fruitless one doubles it.
 SEED_SECONDS = 10.0
 SANITIZE_SECONDS = 4.0
 PROFILE_EVERY = 120.0  # Seconds. ncu has the card to itself for several.
@@ -44,11 +44,11 @@ class Loop:
     def run(self) -> str:
         """Returns why it stopped. A fault outside the run is raised, once the leader is settled."""
         while not (why := self._must_stop()):
-            if time.monotonic() >= self.rested:
+            if time.monotonic() >= self.rested and self._has_room():
                 self._challenge()
             self._screen()
             self._propose()
-            if not self.running:
+            if not self.running and self.referee.fruitless < FRUITLESS:
                 self._challenge()
             if not self.running and (why := self._nothing_left()):
                 break
@@ -89,9 +89,11 @@ class Loop:
             self._start(duty)
 
     def _screen(self) -> None:
+        if not self._has_room():
+            return
         under_way = {duty.candidate.id for duty in self.running.values()}
         for candidate in self.archive.queue(self.executor.capacity):
-            if len(self.running) < self.executor.capacity and candidate.id not in under_way:
+            if self._has_room() and candidate.id not in under_way:
                 self._start(Duty(candidate, "screen"))
 
     def _propose(self) -> None:
@@ -101,7 +103,7 @@ class Loop:
             while (
                 not self.budget.closed(self.archive, self.proposers)
                 and self.budget.has_turn(proposer, self.proposers)
-                and proposer.propose(hungry=len(self.running) < self.executor.capacity)
+                and proposer.propose(hungry=self._has_room())
             ):
                 self._screen()
 
@@ -114,6 +116,9 @@ class Loop:
 
     def _start(self, duty: Duty) -> None:
         self.running[self.executor.submit(self.referee.job(duty))] = duty
+
+    def _has_room(self) -> bool:
+        return len(self.running) < self.executor.capacity
 
     def _busy(self, mode: Mode) -> bool:
         return any(duty.mode == mode for duty in self.running.values())
@@ -136,8 +141,7 @@ class Loop:
             self.budget.made_at_gain = sum(p.made - len(p.under_way) for p in self.proposers)
         if duty.mode == "confirm" and result.status == "ok":
             self.confirm_seconds = result.seconds
-            if self.budget.seconds < math.inf and not self.budget.settings.target:
-                self.rested = time.monotonic() + REST * result.seconds
+            self.rested = time.monotonic() + REST * 2 ** min(self.referee.fruitless, 3) * result.seconds
         self.machine_faults = self.machine_faults + 1 if result.status == "infra_error" else 0
         if self.machine_faults >= BROKEN:
             self.fault = UsageError(f"The machine keeps failing: {result.reason}\nTry `evolve doctor`.")

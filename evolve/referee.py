@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass
 
 from .archive import Archive
@@ -12,6 +13,7 @@ from .records import FAILURES, Candidate
 from .settings import Settings
 from .text import microseconds
 
+FRUITLESS = 3  # Challengers come best first, so past so many the rest are noise too.
 log = logging.getLogger("evolve")
 
 
@@ -28,6 +30,7 @@ class Referee:
         self.on_card = archive.gpu != "cpu"
         self.margin = (stats.GPU if self.on_card else stats.CPU).margin
         self.spoiled: set[tuple[str, Mode]] = set()  # Left for the next command to try again.
+        self.fruitless = 0  # Right challengers in a row that were no faster.
 
     def job(self, duty: Duty) -> Job:
         return Job(
@@ -46,22 +49,35 @@ class Referee:
         leader = self.archive.leader()
         if leader is None:
             return self._first_leader(last)
+        if last and self.fruitless >= FRUITLESS:
+            return None
         confirmation = self.archive.latest(leader, "confirm")
         moved = confirmation and confirmation.machine != self.store.get("machine")
         if moved and (leader.id, "confirm") not in self.spoiled:
             log.info(f"The card or the libraries differ from before, so {leader.id} is timed again.")
             return Duty(leader, "confirm")
-        assert leader.score
         unmet = """
             WHERE status = 'ok' AND score < ?2 AND NOT EXISTS (
                 SELECT 1 FROM evaluations WHERE mode = 'confirm' AND status != 'infra_error'
                 AND (candidate = id AND rival = ?1 OR candidate = ?1 AND rival = id))
             ORDER BY score LIMIT ?3"""
-        bar = leader.score * (1 - self.margin)
+        bar = self._best_score(leader) * (1 - self.margin)
         for candidate in self.store.select(Candidate, unmet, leader.id, bar, len(self.spoiled) + 1):
             if (candidate.id, "confirm") not in self.spoiled:
                 return Duty(candidate, "confirm", leader)
         return None
+
+    def _best_score(self, leader: Candidate) -> float:
+        """Of its confirmations here. One that a busy moment slowed would make every program a challenger."""
+        machine = self.archive.machine
+        assert leader.score and machine and machine.baseline_us
+        fastest_us = self.store.value(
+            """
+            SELECT min(json_extract(result_json, iif(candidate = ?1, '$.time_us', '$.comparison.rival_us')))
+            FROM evaluations WHERE mode = 'confirm' AND machine = ?2 AND ?1 IN (candidate, rival)""",
+            *(leader.id, self.store.get("machine")),
+        )
+        return min(leader.score, float(fastest_us or math.inf) / machine.baseline_us)
 
     def _first_leader(self, last: bool) -> Duty | None:
         """The first in the queue's order that is right, so that no lucky screening picks the leader."""
@@ -84,6 +100,8 @@ class Referee:
         if duty.mode == "profile" and result.status in FAILURES:
             result = Result("ok", warnings=[f"ncu: {result.reason}"])
         promoted = self.archive.record(candidate, duty.mode, result, duty.rival)
+        if duty.rival and result.status == "ok":
+            self.fruitless = 0 if promoted else self.fruitless + 1
         if result.status == "infra_error":
             self.spoiled.add((candidate.id, duty.mode))
         if duty.rival and comparison and comparison.verdict == "rival_failed":

@@ -46,6 +46,7 @@ CREATE TABLE evaluations (
     finished REAL NOT NULL
 );
 CREATE INDEX by_candidate ON evaluations (candidate, mode);
+CREATE INDEX confirmations ON evaluations (machine) WHERE mode = 'confirm';
 CREATE INDEX promotions ON evaluations (number) WHERE promoted;
 
 CREATE TABLE assemblies (candidate TEXT PRIMARY KEY REFERENCES candidates (id), modules_json TEXT NOT NULL);

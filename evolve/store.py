@@ -35,7 +35,8 @@ class Store:
             self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
             self._check_format()
             # No write-ahead log: it works neither on a network file system nor in a read-only folder.
-            self._db.executescript("PRAGMA foreign_keys = ON; PRAGMA journal_mode = TRUNCATE")
+            for pragma in ("foreign_keys = ON", "journal_mode = PERSIST", "synchronous = NORMAL"):
+                self._db.execute(f"PRAGMA {pragma}")
             self._started = time.monotonic() - self.get("clock", 0.0)
         except sqlite3.Error as error:
             raise UsageError(f"Cannot open {folder / FILE}: {error}. Restore it from a copy.") from None
@@ -106,9 +107,11 @@ class Store:
     def save(self, record: Record) -> Record:
         """Insert the record, or replace the one that has its first field."""
         names = [field.name for field in dataclasses.fields(record)]
+        # To set an id, even to itself, SQLite reads every row that could refer to it.
+        changes = ", ".join(f"{name} = excluded.{name}" for name in names[1:] if name != "id")
         self.execute(
             f"INSERT INTO {record.TABLE} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) "
-            f"ON CONFLICT ({names[0]}) DO UPDATE SET {', '.join(f'{n} = excluded.{n}' for n in names[1:])}",
+            f"ON CONFLICT ({names[0]}) DO UPDATE SET {changes}",
             *(getattr(record, name) for name in names),
         )
         return record

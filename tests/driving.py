@@ -1,7 +1,9 @@
 """Running the command as a user does, and small CPU programs to give it."""
 
+import contextlib
 import json
 import os
+import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -12,14 +14,14 @@ SLOW = "import time\n\nWAIT = 0.02\n\n\n" + SUM.replace("return", "time.sleep(WA
 WRONG = "def custom_kernel(data):\n    return data[0][1:].sum()\n"
 
 
-def start(*arguments, **variables):
+def start(*arguments, stdout=subprocess.PIPE, **variables):
     return subprocess.Popen(
         [sys.executable, "-m", "evolve", *map(str, arguments)],
         env=os.environ
         | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])}
         | variables,
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
     )
@@ -31,6 +33,20 @@ def evolve(*arguments, status=0, **variables):
     output, errors = process.communicate(timeout=300)
     assert process.returncode == status and "Traceback" not in errors, output + errors
     return errors if status == 2 else output
+
+
+def on_terminal(*arguments, **variables):
+    ours, theirs = pty.openpty()
+    process = start(*arguments, stdout=theirs, **{"TERM": "xterm", "NO_COLOR": ""} | variables)
+    os.close(theirs)
+    output = b""
+    with contextlib.suppress(OSError):  # How a terminal ends.
+        while part := os.read(ours, 65536):
+            output += part
+    os.close(ours)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    return output.decode()
 
 
 def shown(*arguments):

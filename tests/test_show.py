@@ -1,10 +1,8 @@
 import base64
-import contextlib
 import csv
 import io
 import json
 import os
-import pty
 import subprocess
 import sys
 import threading
@@ -13,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import synthetic
+from driving import on_terminal
 from synthetic import FORMULA, HOSTILE
 
 from evolve.archive import Archive
@@ -31,23 +30,6 @@ def evolve(*arguments, status=0, before=(), **options):
     )
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     return done.stderr if status else done.stdout
-
-
-def on_terminal(*arguments, **variables):
-    ours, theirs = pty.openpty()
-    env = (
-        {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
-        | {"TERM": "xterm"}
-        | variables
-    )
-    with subprocess.Popen([*EVOLVE, *map(str, arguments)], cwd=ROOT, stdout=theirs, env=env):
-        os.close(theirs)
-        output = b""
-        with contextlib.suppress(OSError):  # How a terminal ends.
-            while part := os.read(ours, 65536):
-                output += part
-    os.close(ours)
-    return output.decode()
 
 
 def row(table, candidate):

@@ -95,8 +95,8 @@ class Llm:
         settings, spent = self.settings, spending(self.study.archive)
         room = 1 if self.failures else settings.concurrency
         if self.evaluated:
-            queue = self.study.archive.queue(2 * settings.concurrency)
-            room = min(room, 2 * settings.concurrency - sum(c.origin != "tuner" for c in queue))
+            queued = "SELECT count(*) FROM candidates WHERE status = 'queued' AND origin != 'tuner'"
+            room = min(room, 2 * settings.concurrency - self.store.value(queued))
         return min(room, _affordable(settings, spent))
 
     def collect(self) -> None:

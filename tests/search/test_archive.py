@@ -9,7 +9,7 @@ from synthetic import BRIEF, CARD, timed
 from evolve import program
 from evolve.evaluator.protocol import Comparison, Result, UsageError
 from evolve.population import DEPTH
-from evolve.referee import Duty, Referee
+from evolve.referee import FRUITLESS, Duty, Referee
 from evolve.settings import Settings
 from evolve.store import Store
 
@@ -150,3 +150,22 @@ def test_a_newer_format_says_so(archive):
     sqlite3.connect(archive.store.folder / "archive.sqlite").execute("PRAGMA user_version = 99")
     with pytest.raises(UsageError, match=r"format 99.*Upgrade"):
         Store(archive.store.folder)
+
+
+def test_a_leader_that_was_confirmed_in_a_slow_moment_does_not_draw_every_challenger(archive, referee):
+    screened(archive, "a = 1", 80)
+    confirm(referee, 120)
+    screened(archive, "a = 2", 80)
+    confirm(referee, 80, "too_close", rival_us=80)
+    screened(archive, "a = 3", 80)
+    assert referee.challenge() is None
+
+
+def test_a_run_does_not_end_with_a_confirmation_of_every_lucky_screening(archive, referee):
+    screened(archive, "a = 0", 80)
+    confirm(referee, 80)
+    for n in range(1, 10):
+        screened(archive, f"a = {n}", 75)
+    while referee.challenge(last=True):
+        confirm(referee, 80, "too_close", rival_us=80)
+    assert referee.fruitless == FRUITLESS

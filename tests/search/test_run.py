@@ -1,13 +1,14 @@
 """Whole runs on the CPU: limits, faults, and the steps of an agent."""
 
 import json
+import re
 import signal
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from driving import SLOW, SUM, WRONG, evolve, fenced, saved, shown, start
+from driving import SLOW, SUM, WRONG, evolve, fenced, on_terminal, saved, shown, start
 
 from evolve import Run, UsageError, folders
 from evolve.evaluator.protocol import Job
@@ -131,3 +132,17 @@ def test_check():
     assert verdict["speedup"] == pytest.approx(verdict["baseline_us"] / verdict["time_us"])
     output = evolve("check", saved("c.py", "raise ValueError('\\x1b[2J')"), *CPU, status=1)
     assert output.startswith("compile_error") and "\x1b" not in output
+
+
+def test_a_kernel_that_hangs_does_not_hold_up_the_end_of_the_budget():
+    seeds = ["--seed-file", saved("a.py", SUM), "--seed-file", saved("b.py", "while True:\n    pass\n")]
+    evolve("run", *CPU, *seeds, "--budget", "15s", "--timeout", "1h")
+    assert shown()["candidates"][1]["status"] == "queued"
+
+
+def test_on_a_terminal_a_run_has_a_live_panel_in_which_names_stay_text():
+    seed = saved("[red]x\x1b[2J.py", TUNABLE)
+    output = on_terminal("run", *CPU, "--seed-file", seed, "--iterations", "1", NO_COLOR="1")
+    for words in ("1 of 1 proposals", "a minute", "gains", r"seed: [red]x\x1b[2J.py"):
+        assert words in output
+    assert "\x1b[2J" not in output and not re.search(r"\x1b\[[\d;]*(3|9)[0-8][;m]", output)
