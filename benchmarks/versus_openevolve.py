@@ -7,7 +7,8 @@ the next column. OpenEvolve runs with one worker, its default, and with more, wh
 
 overhead: what evolve's own process spends on a proposal, in a new run and once its archive is large. The
 judge and the endpoint are in other processes. The total is the loop's wall time when it waits for neither, so
-with the disk's time, plus the CPU time of the threads that talk to them.
+with the disk's time, plus the CPU time of the threads that talk to them. It is taken twice: beside a judge at
+work, which adds polling and competes for the cores, and with the judge's first verdict repeated at once.
 """
 
 from __future__ import annotations
@@ -163,16 +164,29 @@ def rate(
 
 
 def overhead(table: sheet.Sheet, late: int) -> None:
-    table.table("evolve's ms for a proposal", "After", "The loop", "Other threads", "Total", "CPU", "Load")
+    table.table(
+        "evolve's ms for a proposal",
+        "The judge",
+        "After",
+        "The loop",
+        "Other threads",
+        "Total",
+        "CPU",
+        "Load",
+    )
     apart = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with scripted.scratch() as folder, scripted.endpoint() as model, apart:
         options = scripted.options(model.url, WARM_UP + WINDOW)
         run = Run.create(folder / "runs", **options)
         for size in (0, late):
             before = _fill(run, size)
-            loop, threads, cpu = apart.submit(_clocked_search, run.folder, options).result()
-            table.row(before + WARM_UP, loop, threads, loop + threads, cpu, os.getloadavg()[0])
-        scripted.require_correct("evolve", [c.status for c in run.candidates], before + WARM_UP + WINDOW)
+            for judge in ("works", "answers at once"):
+                loop, threads, cpu = apart.submit(
+                    _clocked_search, run.folder, options, judge == "works"
+                ).result()
+                table.row(judge, before + WARM_UP, loop, threads, loop + threads, cpu, os.getloadavg()[0])
+                before += WARM_UP + WINDOW
+        scripted.require_correct("evolve", [c.status for c in run.candidates], before)
 
 
 def _fill(run: Run, size: int) -> int:
@@ -187,7 +201,7 @@ def _fill(run: Run, size: int) -> int:
         return store.next_number(Ticket) - 1
 
 
-def _clocked_search(folder: Path, options: Json) -> list[float]:
+def _clocked_search(folder: Path, options: Json, judged: bool) -> list[float]:
     """The ms for a proposal of the loop at work, of the other threads, and of the CPU."""
     clocks: dict[int, tuple[float, float, float]] = {}  # By the count of proposals made.
     waited = 0.0
@@ -202,7 +216,16 @@ def _clocked_search(folder: Path, options: Json) -> list[float]:
         cpu = time.process_time()
         clocks.setdefault(budget.made, (time.monotonic() - waited, cpu - time.thread_time(), cpu))
 
-    with mock.patch("evolve.loop.wait", wait):
+    evaluate, verdicts = Evaluator.evaluate, list[Result]()
+
+    def repeat(judge: Evaluator, job: Job) -> Result:
+        verdicts[:] = verdicts or [evaluate(judge, job)]
+        return verdicts[0]
+
+    with (
+        mock.patch("evolve.loop.wait", wait),
+        mock.patch.object(Evaluator, "evaluate", evaluate if judged else repeat),
+    ):
         Run(folder).search(watch, **options)
     first, last = min(made for made in clocks if made >= WARM_UP), max(clocks)
     return [1000 * (b - a) / (last - first) for a, b in zip(clocks[first], clocks[last], strict=True)]

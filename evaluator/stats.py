@@ -25,7 +25,7 @@ class Policy:
 
 
 GPU = Policy(8, 60, rounds=2, compared=100, confirmed=300, strays=0.02, margin=0.003, clock_slack_us=60)
-CPU = Policy(3, 5, rounds=3, compared=24, confirmed=30, strays=0.2, margin=0.05, clock_slack_us=5000)
+CPU = Policy(3, 4, rounds=3, compared=24, confirmed=30, strays=0.2, margin=0.05, clock_slack_us=5000)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Loop:
         self.prompting = any(proposer.name == "llm" for proposer in proposers)
         self.confirm_seconds = 5.0  # What the last one took.
         self.began, self.machine_faults, self.profiled = time.monotonic(), 0, -math.inf
-        self.rested = 0.0
+        self.rested, self.seeding = 0.0, True
         self.fault: UsageError | None = None
 
     def run(self) -> str:
@@ -109,10 +109,13 @@ class Loop:
 
     def _seeds_first(self) -> bool:
         """Proposals are better for knowing the seeds' times, but one slow build does not hold them up."""
-        waiting = any(candidate.origin == "seed" for candidate in self.archive.queue(1))
-        return waiting and (
-            time.monotonic() < self.began + SEED_SECONDS or not self.archive.population.elites()
-        )
+        if self.seeding and any(candidate.origin == "seed" for candidate in self.archive.queue(1)):
+            self.seeding = (
+                time.monotonic() < self.began + SEED_SECONDS or not self.archive.population.elites()
+            )
+        else:
+            self.seeding = False
+        return self.seeding
 
     def _start(self, duty: Duty) -> None:
         self.running[self.executor.submit(self.referee.job(duty))] = duty

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import codecs
+import functools
 import hashlib
 import json
 import re
@@ -53,6 +54,7 @@ def digest(source: str) -> str:
     return hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
 
 
+@functools.lru_cache(maxsize=4)
 def fingerprint(source: str) -> str:
     """The same for two programs that differ only in comments and layout. A knob's choices are no comment."""
     declared = {line["name"]: line["choices"].split() for line in KNOB.finditer(source)}
