@@ -66,8 +66,15 @@ class Loop:
             return str(self.fault)
         draining = max(self.executor.capacity / 2, self.confirm_seconds / 2 * self._busy("confirm")) + 1
         if self.budget.left < min(draining + self._closing_seconds(), self.budget.seconds / 2):
-            return "the budget is spent"
+            return None if self._empty_handed() else "the budget is spent"
         return "--target is reached" if self.budget.on_target(self.archive) else None
+
+    def _empty_handed(self) -> bool:
+        """However short the budget, the seeds are tried until one is right."""
+        waiting = any(candidate.origin == "seed" for candidate in self.archive.queue(1))
+        return waiting and not self.archive.store.value(
+            "SELECT 1 FROM candidates WHERE status = 'ok' LIMIT 1"
+        )
 
     def _nothing_left(self) -> str | None:
         if any(proposer.under_way for proposer in self.proposers):

@@ -58,7 +58,8 @@ def test_a_run_with_no_correct_kernel_has_status_1_and_nothing_to_export():
 
 
 def test_limits(warm):
-    run = made(ENDLESS)
+    run = made(WRONG, ENDLESS)
+    assert "budget" in run.search(budget=0.01) and run.best
     assert "--target" in run.search(target=1e6, budget="5m") and run.best
     before = len(run.candidates)
     assert "--patience" in run.search(patience=2) and len(run.candidates) == before + 2
