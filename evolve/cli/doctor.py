@@ -5,7 +5,6 @@ from __future__ import annotations
 import platform
 import shutil
 from collections.abc import Iterator
-from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
@@ -49,6 +48,8 @@ def doctor(**given: Any) -> None:
 
 
 def _installed(on_card: bool) -> Iterator[Finding]:
+    from importlib import metadata
+
     yield "ok", "python", platform.python_version()
     for name in (*NEEDED, *FOR_GPU):
         try:
