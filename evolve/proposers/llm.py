@@ -54,10 +54,8 @@ class Llm:
         self.chance = random.Random(settings.random_seed)
         self.made = 0
         self.trouble: str | None = None
-        self.under_way: dict[
-            Future[Reply], tuple[Ticket, str, bool]
-        ] = {}  # With the model, and if it is lean.
-        self.again: list[tuple[Ticket, bool]] = []
+        self.under_way: dict[Future[Reply], tuple[Ticket, str, bool]] = {}  # The model, and if it is lean.
+        self.again: list[tuple[Ticket, bool]] = []  # Those that found the endpoint down.
         self.failures, self.paused_until, self.lean = 0, 0.0, False
         self._find_models()
 
