@@ -39,9 +39,16 @@ for name, command in COMMANDS.items():
     app.command(name)(command)
 
 
+def interrupt(*_: object) -> None:
+    """And again until the command ends, since a library can swallow one, above all while it is imported."""
+    signal.alarm(2)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     terminal.set_up()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, interrupt)
     try:
         app(prog_name="evolve")
     except BrokenPipeError:
@@ -54,3 +61,5 @@ def main() -> None:
         terminal.fail(
             f"{error.filename or 'A file'}: {error.strerror or error}. Check the path and the disk."
         )
+    finally:
+        signal.alarm(0)

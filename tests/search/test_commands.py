@@ -1,10 +1,12 @@
 """Bad input to any command: status 2, the cause and the remedy in a line or two, and nothing left behind."""
 
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from driving import evolve, saved, start
+from driving import ROOT, evolve, saved, start
 from endpoint import Endpoint, Raw
 
 OFF = {"EVOLVE_SANDBOX_OFF": "landlock"}
@@ -72,3 +74,22 @@ def test_doctor_tries_the_judge_and_each_model():
     assert process.returncode == 2 and "ok model a answers" in lines and lines[-1].startswith("FAIL model")
     assert any(line.startswith("ok PyTorch kernels a seed runs") for line in lines)
     assert any(line.startswith("note sandbox") and "Landlock" in line for line in lines)
+
+
+def test_ctrl_c_ends_a_command_even_if_it_was_ignored_at_the_start_and_a_library_swallows_it():
+    code = """
+import contextlib, os, signal, time
+from evolve import cli
+
+@cli.app.command()
+def stubborn():
+    with contextlib.suppress(KeyboardInterrupt):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(10)
+    time.sleep(10)
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", code, "stubborn"], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")

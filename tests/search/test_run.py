@@ -67,8 +67,9 @@ def test_limits(warm):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
-def test_a_stopped_run_leaves_no_process_and_resumes(warm, stop):
+def test_a_stopped_run_leaves_no_process_and_resumes(warm, stop, request):
     process = start("run", *CPU, "--name", "long", "--seed-file", saved("s.py", ENDLESS))
+    request.addfinalizer(process.kill)
     assert any(line.startswith("Best:") for line in process.stdout)
     assert "Another evolve" in evolve("resume", status=2)
     children = psutil.Process(process.pid).children(recursive=True)
