@@ -8,6 +8,7 @@ from pathlib import Path
 from evolve import program
 from evolve.evaluator.device import CPU, Card
 from evolve.evaluator.protocol import UsageError
+from evolve.founding import built_in_seeds
 
 ROOT = Path(__file__).resolve().parents[1]
 SEEDS = ROOT / "seeds" / "vectorsum"
@@ -42,7 +43,7 @@ def custom_kernel(data):
 
 
 def seed_files(card: Card) -> list[Path]:
-    return [path for path in sorted(SEEDS.glob("*.py")) if path.stem.startswith("cpu_") == (card == CPU)]
+    return built_in_seeds("vectorsum", card.short_name)
 
 
 def seed(name: str, **values: program.Value) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 from dataclasses import dataclass
 
 from .protocol import UsageError
@@ -71,6 +72,10 @@ def find(wanted: str) -> Card:
     raise UsageError(
         f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that card."
     )
+
+
+def find_tool(name: str) -> str | None:
+    return shutil.which(name) or shutil.which(name, path=f"{os.getenv('CUDA_HOME', '/usr/local/cuda')}/bin")
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import csv
-import os
-import shutil
 from collections.abc import Sequence
 
 from .bench import Bench
-from .device import CPU
+from .device import CPU, find_tool
 from .protocol import Fault, Result
 
 COUNTERS = {
@@ -22,13 +20,9 @@ COUNTERS = {
 MARK = "========="
 
 
-def find(tool: str) -> str | None:
-    return shutil.which(tool) or shutil.which(tool, path=f"{os.getenv('CUDA_HOME', '/usr/local/cuda')}/bin")
-
-
 def sanitize(bench: Bench) -> Result:
     """A warning means that the tool could not do its work, which is not held against the kernel."""
-    tool = find("compute-sanitizer")
+    tool = find_tool("compute-sanitizer")
     if not tool or bench.station.card == CPU:
         return Result("ok", warnings=["compute-sanitizer is not installed"])
     # Without its cache, torch gives each tensor an allocation, whose bounds the tool can see.
@@ -45,7 +39,7 @@ def sanitize(bench: Bench) -> Result:
 
 
 def profile(bench: Bench) -> Result:
-    tool = find("ncu")
+    tool = find_tool("ncu")
     if not tool or bench.station.card == CPU:
         return Result("ok", warnings=["ncu is not installed"])
     wrapper = [tool, "--csv", "--clock-control", "none", "--profile-from-start", "off", "--launch-count", "4"]

@@ -69,6 +69,12 @@ class Archive:
     def queue(self, limit: int = -1) -> list[Candidate]:
         return self.store.select(Candidate, "WHERE status = 'queued' ORDER BY score, number LIMIT ?", limit)
 
+    def counts(self) -> dict[str, int]:
+        """Of each status, the commonest first."""
+        return dict(
+            self.store.rows("SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC")
+        )
+
     def leader(self) -> Candidate | None:
         """The confirmed winner."""
         promoted = self.store.value(

@@ -21,9 +21,7 @@ log = logging.getLogger("evolve")
 
 
 def found(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
-    if settings.task is None:
-        raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}.")
-    task = tasks.resolve(settings.task)
+    task = find_task(settings.task)
     if settings.name is not None:
         folders.check_name(runs_dir, settings.name)
     seeds = [(path.name, read_program(path, "seed file")) for path in map(Path, settings.seed_file)]
@@ -57,6 +55,12 @@ def read_program(path: Path, what: str) -> str:
     if not (source := program.read(path, what)).strip():
         raise UsageError(f"The {what} {path} is empty. It has to define custom_kernel(data).")
     return source
+
+
+def find_task(name: str | None) -> str:
+    if name is None:
+        raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}.")
+    return tasks.resolve(name)
 
 
 def find_card(gpu: str) -> device.Card:

@@ -71,10 +71,11 @@ class Loop:
 
     def _empty_handed(self) -> bool:
         """However short the budget, the seeds are tried until one is right."""
-        waiting = any(candidate.origin == "seed" for candidate in self.archive.queue(1))
-        return waiting and not self.archive.store.value(
-            "SELECT 1 FROM candidates WHERE status = 'ok' LIMIT 1"
-        )
+        any_right = "SELECT 1 FROM candidates WHERE status = 'ok' LIMIT 1"
+        return self._seed_waits() and not self.archive.store.value(any_right)
+
+    def _seed_waits(self) -> bool:
+        return any(candidate.origin == "seed" for candidate in self.archive.queue(1))
 
     def _nothing_left(self) -> str | None:
         if any(proposer.under_way for proposer in self.proposers):
@@ -116,12 +117,8 @@ class Loop:
 
     def _seeds_first(self) -> bool:
         """Proposals are better for knowing the seeds' times, but one slow build does not hold them up."""
-        if self.seeding and any(candidate.origin == "seed" for candidate in self.archive.queue(1)):
-            self.seeding = (
-                time.monotonic() < self.began + SEED_SECONDS or not self.archive.population.elites()
-            )
-        else:
-            self.seeding = False
+        early = time.monotonic() < self.began + SEED_SECONDS
+        self.seeding = self.seeding and self._seed_waits() and (early or not self.archive.population.elites())
         return self.seeding
 
     def _start(self, duty: Duty) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 
-from .evaluator.protocol import Brief, Machine
+from .evaluator.protocol import Brief, Machine, Result
 
 # What a terminal would obey, and what reorders the text round it. Tab and newline are neither.
 CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,6 +32,15 @@ def machine_line(machine: Machine, brief: Brief) -> str:
     floor = f", and the floor is {microseconds(machine.floor_us)}" if machine.floor_us else ""
     baseline = f"{brief.baseline_name} takes {microseconds(machine.baseline_us)}"
     return f"{brief.name} ({brief.ranked}) on the {machine.name}: {baseline}{floor}."
+
+
+def best_line(id: str, result: Result, baseline_name: str, floor_us: float | None, where: str = "") -> str:
+    baseline = f"{result.speedup:.3f}x {baseline_name} ({microseconds(result.baseline_us)})"
+    line = f"{id} at {microseconds(result.time_us, result.error_us)}{where}, {baseline}"
+    if not (floor_us and result.time_us):
+        return line
+    gap = result.time_us / floor_us - 1
+    return f"{line}, {abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
 
 
 def machine_warnings(machine: Machine) -> list[str]:

@@ -11,7 +11,8 @@ import pytest
 from endpoint import HANG_UP, Endpoint, Raw, completion
 
 from evolve.evaluator.protocol import UsageError
-from evolve.proposers.client import Client, Declined, Down, Refused, Reply, TooLong, known_price
+from evolve.proposers.client import Client, Declined, Down, Refused, Reply, TooLong
+from evolve.proposers.prices import list_price
 
 KEY = "sk-test-0123456789abcdef"
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 500}
@@ -294,6 +295,9 @@ def test_cost_is_the_users_price_then_the_endpoints_then_the_list_price():
 
 
 def test_known_prices():
+    def known_price(model):
+        return list_price(model, 1, 1) is not None
+
     assert all(map(known_price, ["gpt-4o", "claude-sonnet-4-5", "models/gemini-2.5-pro", "openai/gpt-4o"]))
     assert not any(map(known_price, ["scripted", "", "a/b", "deepseek-r1:8b"]))
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result, UsageError
+from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result
 from ..text import machine_warnings, microseconds
 from . import options, terminal
 from .options import TARGET, TIMEOUT, AsJson
@@ -25,15 +25,12 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
 
     Example: evolve check mine.py --task vectorsum --against submission.py
     """
-    from ..evaluator import tasks
     from ..executors.local import Local
-    from ..founding import find_card, read_program
+    from ..founding import find_card, find_task, read_program
     from ..settings import Settings
 
     settings = Settings().with_(options.gather(given))
-    if settings.task is None:
-        raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}.")
-    task = tasks.resolve(settings.task)
+    task = find_task(settings.task)
     job = Job(
         read_program(file, "file"),
         "compare",

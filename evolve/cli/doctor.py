@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import shutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +49,8 @@ def doctor(**given: Any) -> None:
 def _installed(on_card: bool) -> Iterator[Finding]:
     from importlib import metadata
 
+    from ..evaluator.device import find_tool
+
     yield "ok", "python", platform.python_version()
     for name in (*NEEDED, *FOR_GPU):
         try:
@@ -57,7 +58,7 @@ def _installed(on_card: bool) -> Iterator[Finding]:
         except metadata.PackageNotFoundError:
             yield "FAIL" if on_card or name in NEEDED else "note", name, f"not installed: pip install {name}"
     for tool, use in TOOLS.items():
-        path = shutil.which(tool) or shutil.which(tool, path="/usr/local/cuda/bin")
+        path = find_tool(tool)
         yield ("ok", tool, path) if path else ("note", tool, f"not found; it is needed for {use}")
 
 

@@ -10,7 +10,7 @@ from ..archive import Archive
 from ..budget import Budget
 from ..records import FAILURES, Candidate
 from ..study import spending
-from ..text import microseconds, plain
+from ..text import best_line, microseconds, plain
 from . import terminal
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Progress:
             used += f", {budget.made} of {budget.proposals} proposals"
         rows = {
             "budget": used,
-            "best": best_line(self.archive),
+            "best": _best(self.archive),
             "evaluated": f"{done}, {60 * done / budget.elapsed:.0f} a minute",
             "failed": _failures(self.archive),
             "spent": _spent(self.archive),
@@ -78,29 +78,23 @@ def _panel(rows: dict[str, str], share: float) -> RenderableType:
     return table
 
 
-def best_line(archive: Archive) -> str:
+def _best(archive: Archive) -> str:
     leader, machine = archive.leader(), archive.machine
     if not (leader and machine and leader.time_us):
         return "none confirmed yet"
-    result = archive.result(leader)
-    floor = (
-        f", {100 * (leader.time_us / machine.floor_us - 1):.1f}% above the floor" if machine.floor_us else ""
-    )
-    baseline = f"{archive.brief.baseline_name} ({microseconds(result.baseline_us)})"
-    time = microseconds(leader.time_us, leader.error_us)
-    return f"{leader.id} at {time}, {result.speedup:.3f}x {baseline}{floor}"
+    return best_line(leader.id, archive.result(leader), archive.brief.baseline_name, machine.floor_us)
 
 
 def summary(archive: Archive) -> str:
     leader, machine = archive.leader(), archive.machine
-    counts = ", ".join(f"{count} {status}" for status, count in _counts(archive).items())
+    counts = ", ".join(f"{count} {status}" for status, count in archive.counts().items())
     lines = ["", f"Candidates: {counts}." + (f" Spent: {spent}." if (spent := _spent(archive)) else "")]
     if not (leader and machine):
         return "\n".join(
             [*lines, "No kernel was confirmed as correct. `evolve show` gives each one's reason."]
         )
     result, line = archive.result(leader), archive.lineage(leader)
-    lines.append(f"Best on the {machine.name}: {best_line(archive)}.")
+    lines.append(f"Best on the {machine.name}: {_best(archive)}.")
     evidence = f"Confirmed on {result.samples} fresh inputs"
     if sanitized := archive.latest(leader, "sanitize"):
         evidence += f"; {(sanitized.result.warnings or ['compute-sanitizer found nothing'])[0]}"
@@ -118,17 +112,13 @@ def summary(archive: Archive) -> str:
     return "\n".join([*lines, *(f"Warning: {warning}." for warning in result.warnings)])
 
 
-def _counts(archive: Archive) -> dict[str, int]:
-    return dict(archive.store.rows("SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC"))
-
-
 def _evaluated(archive: Archive) -> int:
     return int(archive.store.value("SELECT count(*) FROM evaluations WHERE mode = 'screen'"))
 
 
 def _failures(archive: Archive) -> str:
     kinds = (*FAILURES, "infra_error", "duplicate")
-    return ", ".join(f"{count} {status}" for status, count in _counts(archive).items() if status in kinds)
+    return ", ".join(f"{count} {status}" for status, count in archive.counts().items() if status in kinds)
 
 
 def _spent(archive: Archive) -> str:

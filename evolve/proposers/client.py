@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 
 from ..evaluator.protocol import Json, UsageError
 from ..replies import clean
-from .prices import known_price, list_price
+from .prices import list_price
 
-__all__ = ["Client", "Declined", "Down", "Refused", "Reply", "TooLong", "known_price"]
+__all__ = ["Client", "Declined", "Down", "Refused", "Reply", "TooLong"]
 
 DEFAULT_URL = "https://api.openai.com/v1"
 MAX_BODY_BYTES = 32_000_000

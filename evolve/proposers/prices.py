@@ -19,7 +19,3 @@ def list_price(model: str, input_tokens: int, output_tokens: int, cached_tokens:
         return float(calc_price(usage, name, provider_id="openrouter" if "/" in name else None).total_price)
     except (LookupError, ValueError):
         return None
-
-
-def known_price(model: str) -> bool:
-    return list_price(model, 1, 1) is not None

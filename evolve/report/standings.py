@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from ..archive import Archive
 from ..evaluator.protocol import Machine, Result
 from ..records import Candidate
-from ..text import microseconds
+from ..text import best_line
 
 RANKED = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a time.
-COUNTS = "SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC"
 RANKS = "SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number"
 CONFIRMED = "SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'"
 VERDICTS = """
@@ -35,7 +34,7 @@ class Standings:
         self.card = self.machine.name if self.machine else archive.gpu.upper()
         self.result = archive.result(self.leader) if self.leader else Result("queued")
         rows = self.store.rows
-        self.counts: dict[str, int] = dict(rows(COUNTS))
+        self.counts = archive.counts()
         self.ranks = {id: rank for rank, (id,) in enumerate(rows(RANKS), 1)}
         surveys = rows("SELECT number, survey FROM machines")
         self.machines = {number: Machine(**json.loads(survey)) for number, survey in surveys}
@@ -69,17 +68,11 @@ class Standings:
         return f"({'; '.join(remarks)}) " if remarks else ""
 
     def best_line(self) -> str:
-        leader, result = self.leader, self.result
+        leader = self.leader
         if not (leader and leader.time_us and (machine := self.timed_on(leader))):
             return "none confirmed yet"
-        time = microseconds(leader.time_us, leader.error_us)
-        card = "" if machine.name == self.card else f" on the {machine.name}"
-        baseline = f"{result.speedup:.3f}x {self.baseline_name} ({microseconds(result.baseline_us)})"
-        line = f"{leader.id} at {time}{card}, {baseline}"
-        if not machine.floor_us:
-            return line
-        gap = leader.time_us / machine.floor_us - 1
-        return f"{line}, {abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
+        where = "" if machine.name == self.card else f" on the {machine.name}"
+        return best_line(leader.id, self.result, self.baseline_name, machine.floor_us, where)
 
 
 def caption(candidate: Candidate) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evolve.evaluator import tools
+from evolve.evaluator import device
 from evolve.evaluator.protocol import Job
 
 pytestmark = pytest.mark.gpu
@@ -77,13 +77,13 @@ def test_a_clear_loser_gets_few_samples(results):
     assert ok(results["loser"]).samples < 20
 
 
-@pytest.mark.skipif(not tools.find("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.skipif(not device.find_tool("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_the_sanitizer_passes_a_sound_kernel(results):
     result = ok(results["sanitize"])
     assert not result.warnings and result.checks
 
 
-@pytest.mark.skipif(not tools.find("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.skipif(not device.find_tool("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_the_sanitizer_finds_a_read_that_changes_no_answer(results):
     ok(results["screen planted"])
     result = results["sanitize planted"]
@@ -91,7 +91,7 @@ def test_the_sanitizer_finds_a_read_that_changes_no_answer(results):
     assert result.status == "wrong"
 
 
-@pytest.mark.skipif(not tools.find("ncu"), reason="needs ncu")
+@pytest.mark.skipif(not device.find_tool("ncu"), reason="needs ncu")
 def test_the_profile_has_counters(results):
     result = ok(results["profile"])
     assert "sum_tiles: bytes read from DRAM" in result.counters, (result.counters, result.warnings)
