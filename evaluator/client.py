@@ -13,16 +13,16 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
-from . import rules
+from . import problems, rules
 from .channel import Channel
 from .device import CPU, Card
-from .protocol import Brief, Job, Machine, Result, UsageError
+from .protocol import Brief, Job, Json, Machine, Problem, Result, UsageError
 
 
 class Evaluator:
     """One judge on one card. `evaluate` may be called from many threads, whose compiles then overlap."""
 
-    def __init__(self, task: str, card: Card, hidden: Sequence[Path] = ()) -> None:
+    def __init__(self, task: str | Problem, card: Card, hidden: Sequence[Path] = ()) -> None:
         """Candidates cannot see the `hidden` folders, the home folder or the working directory."""
         if sys.platform != "linux":
             raise UsageError(
@@ -30,6 +30,7 @@ class Evaluator:
             )
         from .sandbox import view
 
+        problem = problems.find(task) if isinstance(task, str) else task
         self._channel, far = Channel.pair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the judge
         self._process = subprocess.Popen(
@@ -47,13 +48,14 @@ class Evaluator:
         self.alive = True
         try:
             folders = [str(path.absolute()) for path in (Path.home(), Path.cwd(), *hidden)]
-            self.machine, self.brief = self._greet({"task": task, "card": asdict(card), "hidden": folders})
+            setup = {"problem": asdict(problem), "card": asdict(card), "hidden": folders}
+            self.machine, self.brief = self._greet(setup)
         except BaseException:
             self.close()
             raise
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def _greet(self, setup: dict[str, object]) -> tuple[Machine, Brief]:
+    def _greet(self, setup: Json) -> tuple[Machine, Brief]:
         try:
             self._channel.send(setup)
             hello = self._channel.receive()

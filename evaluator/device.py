@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .protocol import UsageError
 
@@ -18,6 +18,12 @@ THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
 class Card:
     name: str
     uuid: str
+    slot: int = field(default=0, compare=False)  # Tells apart the workers that share one CPU.
+
+    @property
+    def key(self) -> str:
+        """Judges with one key take turns."""
+        return f"{self.uuid}-{self.slot}" if self.slot else self.uuid
 
     @property
     def short_name(self) -> str:

@@ -62,7 +62,8 @@ class Entrant:
             raise Fault("infra_error", f"the sandbox did not start: {fault.reason}") from None
         self._left = self._timeout
         files = self._task.files() | {"submission.py": self.source}
-        self._ask({"step": "load", "files": files, "as_script": script}, "importing the program")
+        request = {"step": "load", "files": files, "entry": self._task.entry, "as_script": script}
+        self._ask(request, "importing the program")
 
     def call(self, trial: Trial, style: Style, audit: bool = True, **flags: bool) -> Sample:
         """Run on one input, and raise a Fault unless the output is right. `flags` are the worker's."""

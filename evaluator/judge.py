@@ -30,7 +30,7 @@ CLEAR_LOSS = 1.02  # Of the time to beat.
 class Judge:
     def __init__(self, card: device.Card, task: Task, forks: ForkServer) -> None:
         """Survey the card, and time the baseline by the path that every candidate takes."""
-        with contextlib.closing(Turn(card.uuid)) as turn, turn.alone():
+        with contextlib.closing(Turn(card.key)) as turn, turn.alone():
             warnings = _wait_for_quiet(card)
             machine = replace(survey(card, task), missing=layers.missing(forks.layers), warnings=warnings)
             torch.cuda.empty_cache()
@@ -53,20 +53,20 @@ class Judge:
     def evaluate(self, job: Job) -> Result:
         """A job that finds the card's memory full is tried again alone: others may have filled it."""
         started = time.monotonic()
-        with contextlib.closing(Turn(f"{self.station.card.uuid}-memory")) as memory:
+        with contextlib.closing(Turn(f"{self.station.card.key}-memory")) as memory:
             with memory.shared():
                 result = self._attempt(job)
             if reasons.lacked_card_memory(result):
                 with memory.alone():
                     torch.cuda.empty_cache()
                     result = self._attempt(job)
-        return replace(result, seconds=time.monotonic() - started)
+        return replace(result, seconds=time.monotonic() - started, machine=self.station.machine)
 
     def _attempt(self, job: Job) -> Result:
         station, machine = self.station, self.station.machine
         steps = {"screen": screen, "sanitize": tools.sanitize, "profile": tools.profile}
         try:
-            turn = Turn(station.card.uuid, urgent=job.mode == "confirm")
+            turn = Turn(station.card.key, urgent=job.mode == "confirm")
             with contextlib.closing(turn), turn.shared():
                 return steps.get(job.mode, contest)(Bench(station, job, turn))
         except Fault as fault:

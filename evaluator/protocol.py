@@ -16,6 +16,14 @@ Mode = Literal[
     "sanitize",  # Run under compute-sanitizer.
     "profile",  # Read ncu's counters.
 ]
+Format = Literal["built_in", "gpu_mode", "kernelbench"]
+Ranking = Literal["last", "mean", "geom"]  # Of the times of a task's benchmarks.
+Timing = Literal[
+    "fill",  # Events round the call, behind a fill of L2 that hides some host time.
+    "bare",  # Events round the call, on an idle card: no fill, and all host time counts.
+    "graph",  # As `fill`, but all host time is hidden, as a CUDA graph hides it.
+    "wall",  # As `bare`, but by the host's clock, with the wait for the card.
+]
 Json = dict[str, Any]
 
 
@@ -30,6 +38,16 @@ class Fault(Exception):
         super().__init__(reason)
         self.status: Status = status
         self.reason = reason
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A task as it is kept and sent: with this, a judge needs no file of the user's."""
+
+    name: str
+    format: Format = "built_in"
+    files: dict[str, str] = field(default_factory=dict)
+    spec: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,6 +111,8 @@ class Result:
     counters: dict[str, str] = field(default_factory=dict)
     assembly: list[dict[str, str]] = field(default_factory=list)  # {"ptx": text, "cubin": base64}
     seconds: float = 0.0
+    inductor: str | None = None  # The code that `torch.compile` generated, abridged.
+    machine: Machine | None = None  # The one that gave the verdict.
 
     @property
     def score(self) -> float | None:
@@ -109,6 +129,7 @@ class Result:
             "cases": [CaseTime(**case) for case in fields["cases"]],
             "kernels": [Kernel(**kernel) for kernel in fields["kernels"]],
             "comparison": fields["comparison"] and Comparison(**fields["comparison"]),
+            "machine": Machine(**fields["machine"]) if fields.get("machine") else None,
         }
         return cls(**fields | nested)
 
@@ -122,6 +143,10 @@ class Brief:
     ranked: str
     baseline_name: str
     leaderboard: str | None  # None where the leaderboard's rules do not apply.
+    format: Format = "built_in"
+    timing: Timing = "fill"
+    sources: dict[str, str] = field(default_factory=dict)  # The files that define a user's task.
+    gpus: list[str] = field(default_factory=list)  # The leaderboard's cards, if it names its own.
 
 
 @dataclass(frozen=True)
@@ -141,5 +166,6 @@ class Machine:
     hidden_us: float | None = None  # The host time that the L2 fill hides.
     floor_us: float | None = None
     baseline_us: float | None = None
+    jobs: int | None = None  # How many screenings fit in the card's memory at once.
     missing: list[str] = field(default_factory=list)  # Protections that the sandbox lacks here.
     warnings: list[str] = field(default_factory=list)

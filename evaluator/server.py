@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from . import compilers, reasons, tasks, worker
+from . import compilers, problems, reasons, worker
 from .channel import Channel
 from .device import CPU, Card
 from .judge import Judge
-from .protocol import Job, Json, UsageError
+from .protocol import Job, Json, Problem, UsageError
 from .sandbox.forkserver import ForkServer
 
 
@@ -38,7 +38,8 @@ def start(channel: Channel) -> Judge:
     forks = ForkServer(worker.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
     torch.set_num_threads(1)  # Idle threads would spin on the cores that a candidate is timed on.
     _keep_freed_memory()
-    return Judge(card, tasks.load(setup["task"], torch.device("cpu" if card == CPU else "cuda")), forks)
+    task = problems.load(Problem(**setup["problem"]), torch.device("cpu" if card == CPU else "cuda"))
+    return Judge(card, task, forks)
 
 
 def _keep_freed_memory() -> None:

@@ -30,7 +30,7 @@ def versions() -> dict[str, str]:
 
 
 def survey(card: Card, task: Task) -> Machine:
-    machine = Machine(card.short_name, card.name, card.uuid, versions())
+    machine = Machine(card.short_name, card.name, card.key, versions())
     if card == CPU:
         return replace(machine, architecture=platform.machine(), processors=len(os.sched_getaffinity(0)))
     properties = torch.cuda.get_device_properties(0)

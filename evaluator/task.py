@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from .protocol import Brief
+from .protocol import Brief, Ranking, Timing
 
 Case = dict[str, Any]
 
@@ -36,6 +36,9 @@ class Task(ABC):
     baseline_name: str
     outputs: ClassVar[tuple[int, ...]] = ()  # Which tensors of the input are buffers for the result.
     timeout = 30.0
+    ranking: Ranking = "last"
+    timing: Timing = "fill"
+    entry = "submission"  # The module, of `files` or the program itself, that has `custom_kernel`.
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,7 +49,10 @@ class Task(ABC):
 
     @abstractmethod
     def benchmarks(self) -> Sequence[Case]:
-        """The last is ranked."""
+        """`ranking` says which of them make the score."""
+
+    def ranked(self) -> Sequence[Case]:
+        return self.benchmarks()[-1:] if self.ranking == "last" else self.benchmarks()
 
     @abstractmethod
     def generate(self, case: Case, seed: int) -> Any: ...

@@ -67,7 +67,7 @@ class Worker:
                 if stop.code:
                     raise
             return {}
-        kernel = getattr(importlib.import_module("submission"), "custom_kernel", None)
+        kernel = getattr(importlib.import_module(request["entry"]), "custom_kernel", None)
         if not callable(kernel):
             raise Fault("compile_error", "the program defines no function custom_kernel(data)")
         self._kernel: Callable[[Any], Any] = kernel

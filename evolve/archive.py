@@ -7,8 +7,8 @@ import zlib
 from dataclasses import asdict, replace
 
 from . import program
-from .evaluator import tasks
-from .evaluator.protocol import Brief, Machine, Mode, Result, UsageError
+from .evaluator import problems
+from .evaluator.protocol import Brief, Machine, Mode, Problem, Result, UsageError
 from .population import ISLANDS, Population
 from .records import FAILURES, Candidate, Evaluation, Origin, Ticket
 from .store import Store, write_whole
@@ -28,7 +28,12 @@ class Archive:
         import torch  # No judge has described the task yet.
 
         device = torch.device("cpu" if self.gpu == "cpu" else "cuda")
-        return tasks.load(self.store.get("settings")["task"], device).brief()
+        return problems.load(self.problem, device).brief()
+
+    @property
+    def problem(self) -> Problem:
+        kept = self.store.get("problem")
+        return Problem(**kept) if kept else Problem(self.store.get("settings")["task"])
 
     @property
     def gpu(self) -> str:
@@ -164,7 +169,7 @@ class Archive:
                 self._grade(rival, Result(comparison.rival_status, comparison.rival_reason))
             confirmed = mode == "confirm" and result.status == "ok"
             promoted = confirmed and self._wins(result, rival)
-            kept = json.dumps(asdict(replace(result, assembly=[])))
+            kept = json.dumps(asdict(replace(result, assembly=[], machine=None)))
             number, machine = store.next_number(Evaluation), store.get("machine")
             against = rival.id if rival else None
             store.save(

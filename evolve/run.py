@@ -186,7 +186,7 @@ class Run:
 
     @contextlib.contextmanager
     def _executor(self, card: device.Card) -> Iterator[Local]:
-        executor = Local(self._store.get("settings")["task"], card, [self.folder.resolve()])
+        executor = Local(self._archive.problem, card, [self.folder.resolve()])
         try:
             self._archive.move_to(executor.machine, executor.brief)
             log.info(text.machine_line(executor.machine, executor.brief))

@@ -49,7 +49,7 @@ def _build(archive: Archive, candidate: Candidate) -> list[Module]:
         )
     terminal.remark(f"The run has no assembly of {candidate.id}, so it is run once on the {card.name}.")
     rules = {name: settings[name] for name in ("timeout", "allow_input_writes", "submission_rules")}
-    executor = Local(settings["task"], card, [archive.store.folder.resolve()])
+    executor = Local(archive.problem, card, [archive.store.folder.resolve()])
     try:
         result = executor.submit(Job(source, assembly=True, **rules)).result()
     finally:

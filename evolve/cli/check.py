@@ -47,7 +47,8 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
     finally:
         executor.abandon()
     if as_json:
-        fields = {key: value for key, value in asdict(result).items() if key not in ("assembly", "counters")}
+        left_out = ("assembly", "counters", "inductor", "machine")
+        fields = {key: value for key, value in asdict(result).items() if key not in left_out}
         terminal.say_json(fields | {"speedup": result.speedup, "gpu": executor.machine.gpu})
     else:
         terminal.say(_verdict(result, executor.machine, executor.brief))

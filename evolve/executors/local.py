@@ -10,14 +10,14 @@ from pathlib import Path
 
 from ..evaluator.client import Evaluator
 from ..evaluator.device import CPU, Card
-from ..evaluator.protocol import Job, Result, UsageError
+from ..evaluator.protocol import Job, Problem, Result, UsageError
 from ..threads import spawn
 
 ATTEMPTS = 3
 
 
 class Local:
-    def __init__(self, task: str, card: Card, hidden: Sequence[Path] = ()) -> None:
+    def __init__(self, task: str | Problem, card: Card, hidden: Sequence[Path] = ()) -> None:
         self._start = lambda: Evaluator(task, card, hidden)
         self._judge = self._start()
         self.machine, self.brief = self._judge.machine, self._judge.brief
