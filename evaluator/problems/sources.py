@@ -1,0 +1,90 @@
+"""A task's files as text, and what can be told of their Python without running it."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..protocol import UsageError
+
+MAX_BYTES = 1 << 20
+MAX_NAME = 60
+
+
+def text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a plain file. Name a text file in its place.")
+        if (size := path.stat().st_size) > max_bytes:
+            raise UsageError(
+                f"{path} has {size:,} bytes, and the limit is {max_bytes:,}. "
+                "Have the task compute its data rather than list it."
+            )
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise UsageError(f"Cannot read {path}: {cause}. Check the path.") from None
+
+
+def safe_name(name: str) -> str:
+    """Fit for a run's folder, and for one word of a `#!POPCORN` line."""
+    return re.sub(r"[^\w.-]+", "-", name).lstrip(".-")[:MAX_NAME].rstrip(".-") or "task"
+
+
+def parse(source: str, where: str | Path) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except SyntaxError as error:
+        line = f", line {error.lineno}" if error.lineno else ""
+        raise UsageError(f"{where}{line}: {error.msg}. Mend the task's Python.") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise UsageError(f"{where} cannot be read as Python: {error or 'it nests too deeply'}.") from None
+
+
+def undefined(module: ast.Module, names: tuple[str, ...]) -> list[str]:
+    """Those of `names` that the module surely lacks."""
+    bound = set(_bound(module))
+    return [] if "*" in bound else [name for name in names if name not in bound]
+
+
+def _bound(module: ast.Module) -> Iterator[str]:
+    nodes: list[ast.AST] = [module]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        else:
+            nodes.extend(ast.iter_child_nodes(node))
+
+
+def packages(files: dict[str, str], start: str) -> dict[str, str]:
+    """What importing `start` is sure to import from outside `files`, each with a file that asks for it."""
+    found: dict[str, str] = {}
+    reached = [start] if start in files else []
+    for file in reached:
+        for name in _imports(parse(files[file], file)):
+            if f"{name}.py" not in files:
+                found.setdefault(name, file)
+            elif f"{name}.py" not in reached:
+                reached.append(f"{name}.py")
+    return found
+
+
+def _imports(module: ast.Module) -> Iterator[str]:
+    """One under a `try`, an `if` or a `def` may never be needed."""
+    for node in module.body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
