@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import importlib
 import pkgutil
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..protocol import UsageError
@@ -26,6 +28,12 @@ def resolve(name: str) -> str:
     raise UsageError(
         f"There is no task {name!r}. Did you mean {nearest}? The tasks are: {', '.join(names())}."
     )
+
+
+def summary(name: str) -> str:
+    """The first line of the module's docstring. It is read as text, because the module imports torch."""
+    source = Path(__file__).with_name(f"{resolve(name)}.py").read_text(encoding="utf-8")
+    return (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
 
 
 def load(name: str, device: torch.device) -> Task:
