@@ -1,0 +1,56 @@
+"""Other inputs for a KernelBench problem. Its own lie in [0, 1), where ReLU is the identity.
+
+The random draws inside `get_inputs` are replaced, not its results. So whatever it builds from them is still
+symmetric, triangular, a mask or a distribution.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
+DEVIATIONS = (2.0, 0.5)  # The first reaches the bends of every activation. Long products need the second.
+MAX_TRIED = 8
+# These assert on the card that their input is in range, and a process does not survive that.
+ASSERTING = re.compile(r"\b(BCELoss|binary_cross_entropy|bernoulli_?|multinomial|poisson)\b")
+
+
+@dataclass(frozen=True)
+class Plan:
+    deviation: float
+    draws: frozenset[int] | None = None  # By their order in `get_inputs`. None is all of them.
+
+
+class Redraw(TorchFunctionMode):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+        self.count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in DRAWS and result.numel() > 1:  # A single number is a scale.
+            if self._plan.draws is None or self.count in self._plan.draws:
+                result.detach().normal_(0, self._plan.deviation)
+            self.count += 1
+        return result
+
+
+def choose(source: str, is_fair: Callable[[Redraw], bool]) -> Plan | None:
+    """The boldest plan on whose inputs a kernel can fairly be judged, if there is one."""
+    if ASSERTING.search(source):
+        return None
+    for deviation in DEVIATIONS:
+        if is_fair(redraw := Redraw(Plan(deviation))):
+            return Plan(deviation)
+    draws = frozenset[int]()
+    for draw in range(min(redraw.count, MAX_TRIED) if redraw.count > 1 else 0):
+        if is_fair(Redraw(Plan(DEVIATIONS[0], draws | {draw}))):
+            draws |= {draw}
+    return Plan(DEVIATIONS[0], draws) if draws else None
