@@ -16,6 +16,7 @@ from evolve.evaluator.client import Evaluator
 from evolve.evaluator.protocol import Job, Result, UsageError
 
 from . import harness, sheet
+from .outcomes import Score
 from .programs import TORCH_SUM, fast_seed, seed, with_host_wait, with_passes
 
 AT_ONCE = 3  # Jobs, which prepare side by side and time in turn.
@@ -38,15 +39,15 @@ def kernels(card: device.Card) -> dict[str, str]:
     }
 
 
-def verdict(ours: Result, theirs: harness.Score) -> str:
+def verdict(ours: Result, theirs: Score) -> str:
     if not ours.time_us:
         return f"no: ours is {ours.status}: {ours.reason}"
     if not theirs.us:
         return f"no: the harness {theirs.check}"
     if abs(ours.time_us / theirs.us - 1) <= 0.01:
         return "within 1%"
-    ends = [run.mean + side * (run.err or 0) for run in theirs.ranked if run.mean for side in (-2, 2)]
-    return "within its spread" if min(ends) <= ours.time_us <= max(ends) else "no"
+    low, high = theirs.interval
+    return "within its spread" if low <= ours.time_us <= high else "no"
 
 
 def order(times: dict[str, tuple[float, float]]) -> str:

@@ -1,6 +1,6 @@
 """Runs submissions under GPU MODE's own `eval.py`, unchanged, from a reference-kernels checkout.
 
-Each run has a flat folder and processes of its own, as on the server, and takes the ranked case only. Nearly
+Each run has a flat folder and processes of its own, as on the server, and takes the ranked cases only. Nearly
 all of a run is start-up, so many start side by side. Each is then held (see `gate.py`) until all are ready
 and every build and test has ended, and they go on one at a time, on a quiet card and a quiet CPU. A host's
 hiccup moves the harness's mean, so a figure is the median of several runs' means, with their range.
@@ -15,217 +15,156 @@ import importlib.util
 import json
 import os
 import re
-import select
 import shutil
-import signal
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import median
+from typing import Literal
 
 import psutil
 import yaml
 
 from evolve import program
 from evolve.evaluator import device
-from evolve.evaluator.protocol import UsageError
+from evolve.evaluator.protocol import Json, UsageError
 
 from . import sheet
+from .outcomes import Outcome, Run, Score
 
 PROBLEM = "pmpp_v2/vectorsum_py"
-BUILD_SECONDS, START_SECONDS, RUN_SECONDS = 400, 180, 60
+BUILD_SECONDS, START_SECONDS = 400, 180
 MOST_AT_ONCE, RUN_BYTES = 36, 2 << 30
 SLOW_BUILD = re.compile(r"load_inline|nvcc")
+NO_CHECK = '\n\ndef check_implementation(data, output):\n    return True, ""\n'
+METHOD = (
+    "Each eval.py is unchanged. Its runs start side by side, check the reference once on the first test, and "
+    "wait to import the submission until they have the card alone."
+)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One run. The times are in µs."""
+class Entry:
+    """One run to make."""
 
-    failure: str | None = None
-    mean: float | None = None
-    std: float | None = None
-    err: float | None = None
-    runs: int | None = None
-
-    @classmethod
-    def parse(cls, result: str, log: str) -> Outcome:
-        fields = dict(re.findall(r"^([\w.-]+): (.*)$", result, re.MULTILINE))
-        if fields.get("check") != "pass":
-            errors = [value for key, value in fields.items() if key.endswith(".error")]
-            raised = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", log, re.MULTILINE)
-            return cls((errors or raised[::-1] or ["it hung, or ended with no verdict"])[0][:300])
-        if "benchmark.0.mean" not in fields:
-            return cls()
-        mean, std, err = (float(fields[f"benchmark.0.{name}"]) / 1e3 for name in ("mean", "std", "err"))
-        return cls(None, mean, std, err, int(fields["benchmark.0.runs"]))
-
-
-@dataclass(frozen=True)
-class Score:
-    """One program's runs in leaderboard mode, and in test mode if that was asked for."""
-
-    ranked: list[Outcome]
-    test: Outcome | None = None
-
-    @property
-    def means(self) -> list[float]:
-        return sorted(each.mean for each in self.ranked if each.mean)
-
-    @property
-    def us(self) -> float | None:
-        return median(self.means) if self.means else None
-
-    @property
-    def range(self) -> str | None:
-        return f"{self.means[0]:.2f} to {self.means[-1]:.2f}" if self.means else None
-
-    @property
-    def check(self) -> str:
-        failures = [each.failure for each in self.ranked if each.failure]
-        ranked = f"fails {len(failures)} of {len(self.ranked)}: {failures[0]}" if failures else "passes"
-        if not self.test:
-            return ranked
-        return f"{ranked}; test " + (f"fails: {self.test.failure}" if self.test.failure else "passes")
-
-
-class Run:
-    """A command in a process group of its own, whose descriptor 3 is `result.txt`."""
-
-    def __init__(self, folder: Path, arguments: Sequence[str], environment: dict[str, str]) -> None:
-        self._folder = folder
-        self._line: socket.socket | None = None
-        self._gate = socket.socket(socket.AF_UNIX)
-        self._gate.bind(str(folder / "gate"))
-        self._gate.listen()
-        self._process = subprocess.Popen(
-            ["sh", "-c", 'exec "$@" 3>result.txt >log.txt 2>&1', "sh", sys.executable, *arguments],
-            cwd=folder,
-            env=environment | {"POPCORN_FD": "3"},
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    def reach_gate(self, deadline: float) -> None:
-        while not select.select([self._gate], [], [], 0.05)[0]:
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                self.close()
-                return
-        self._line = self._gate.accept()[0]
-
-    def take_turn(self) -> Outcome:
-        if self._line:
-            with contextlib.suppress(OSError):
-                self._line.settimeout(RUN_SECONDS)
-                self._line.send(b"!")
-                self._line.recv(1)  # Returns when the worker ends, by which time any verdict is written.
-        return self.finish(0 if "\ncheck: " in self._text("result.txt") else 3)
-
-    def finish(self, seconds: float) -> Outcome:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
-        self.close()
-        return Outcome.parse(self._text("result.txt"), self._text("log.txt"))
-
-    def close(self) -> None:
-        if self._gate.fileno() < 0:
-            return
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        for each in filter(None, (self._gate, self._line)):
-            each.close()
-
-    @property
-    def succeeded(self) -> bool:
-        return self._process.returncode == 0
-
-    def _text(self, name: str) -> str:
-        return (self._folder / name).read_text(errors="replace")
+    source: str
+    problem: str = PROBLEM
+    mode: Literal["test", "benchmark", "leaderboard"] = "leaderboard"
+    every_case: bool = False  # Time the benchmarks that do not rank, too.
+    checked: bool = True  # Not so for a yardstick that solves another problem.
 
 
 class Harness(contextlib.ExitStack):
     def __init__(self, checkout: Path, card: device.Card, cache: Path | None = None) -> None:
         super().__init__()
-        found = [path for path in (checkout / "problems", checkout) if (path / PROBLEM / "task.yml").exists()]
-        if not found:
-            raise UsageError(f"{checkout} holds no {PROBLEM}. Give a checkout of gpu-mode/reference-kernels.")
-        self._problem, self._card = found[0] / PROBLEM, card
-        self._task = yaml.safe_load((self._problem / "task.yml").read_text())
+        self._problems, self._card = problems_in(checkout), card
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._cache = (cache or self._scratch).resolve()
+        self._built: set[str] = set()
 
-    def scores(self, sources: Sequence[str], repeats: int, tested: Sequence[str] = ()) -> Iterator[Score]:
+    def folder(self, problem: str) -> Path:
+        """`problem` is a path within the checkout's problems, or an absolute one."""
+        if not (self._problems / problem / "task.yml").is_file():
+            raise UsageError(f"{self._problems / problem} has no task.yml. Name a problem like {PROBLEM}.")
+        return self._problems / problem
+
+    def task(self, problem: str) -> Json:
+        return dict(yaml.safe_load((self.folder(problem) / "task.yml").read_text(encoding="utf-8")))
+
+    def scores(
+        self, sources: Sequence[str], repeats: int, tested: Sequence[str] = (), problem: str = PROBLEM
+    ) -> Iterator[Score]:
         """In order, each as soon as it is known."""
-        at_once = min(MOST_AT_ONCE, psutil.virtual_memory().available // RUN_BYTES)
-        step = max(1, at_once // repeats)
-        for first in range(0, len(sources), step):
-            wave = sources[first : first + step]
-            held = [
-                [self._start(source, "leaderboard", gated=True) for _ in range(repeats)] for source in wave
-            ]
-            tests = {source: self._start(source, "test") for source in wave if source in tested}
-            unbuilt = self.build([s for s in wave if SLOW_BUILD.search(s) or "import triton" in s])
-            outcomes = {source: run.finish(START_SECONDS) for source, run in tests.items()}
-            deadline = time.monotonic() + START_SECONDS
-            for runs in held:
-                for run in runs:
-                    run.reach_gate(deadline)
-            for source, runs in zip(wave, held, strict=True):
-                ranked = [unbuilt[source]] * repeats if source in unbuilt else [r.take_turn() for r in runs]
-                yield Score(ranked, outcomes.get(source))
+        entries = []
+        for source in sources:
+            entries += [Entry(source, problem)] * repeats + [Entry(source, problem, "test")] * (
+                source in tested
+            )
+        outcomes = self.outcomes(entries)
+        for source in sources:
+            ranked = [next(outcomes) for _ in range(repeats)]
+            yield Score(ranked, next(outcomes) if source in tested else None)
+
+    def outcomes(self, entries: Sequence[Entry]) -> Iterator[Outcome]:
+        """In order, each as soon as it is known."""
+        at_once = max(1, min(MOST_AT_ONCE, psutil.virtual_memory().available // RUN_BYTES))
+        for first in range(0, len(entries), at_once):
+            yield from self._wave(entries[first : first + at_once])
+
+    def _wave(self, entries: Sequence[Entry]) -> Iterator[Outcome]:
+        held = [(entry, self._start(entry, gated=True)) for entry in entries]
+        slow = {e.source: e for e in entries if SLOW_BUILD.search(e.source) or "import triton" in e.source}
+        unbuilt = self.build(list(slow.values()))
+        deadline = time.monotonic() + START_SECONDS
+        for entry, run in held:
+            run.reach_gate(deadline)
+            if entry.source in unbuilt:
+                run.close()
+            elif entry.mode == "test":
+                run.release()
+        tests = {run: run.verdict() for entry, run in held if entry.mode == "test"}
+        for entry, run in held:
+            run.release()
+            yield unbuilt.get(entry.source) or tests.get(run) or run.verdict()
 
     def plain(self, source: str) -> tuple[Outcome, float]:
         """One run in leaderboard mode, alone and never held, with its wall time."""
         started = time.monotonic()
-        return self._start(source, "leaderboard").finish(BUILD_SECONDS), time.monotonic() - started
+        return self._start(Entry(source)).finish(BUILD_SECONDS), time.monotonic() - started
 
-    def build(self, sources: Sequence[str]) -> dict[str, Outcome]:
+    def build(self, entries: Sequence[Entry]) -> dict[str, Outcome]:
         """Import the programs side by side, which fills their caches. Returns those that fail."""
-        pool = ThreadPoolExecutor(len(sources) or 1)
-        outcomes = pool.map(self._build, sources)
+        pool = ThreadPoolExecutor(len(entries) or 1)
+        outcomes = pool.map(self._build, entries)
         pool.shutdown(wait=False)  # After Ctrl-C, the builds end when the harness is closed.
-        return {source: failed for source, failed in zip(sources, outcomes, strict=True) if failed}
+        return {entry.source: failed for entry, failed in zip(entries, outcomes, strict=True) if failed}
 
-    def _build(self, source: str) -> Outcome | None:
-        folder = self._extensions(source)
+    def _build(self, entry: Entry) -> Outcome | None:
+        if entry.source in self._built:
+            return None
+        folder = self._extensions(entry.source)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "building").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for stale in folder.glob("*/lock"):  # Left by a killed build. torch would wait for ever.
                 stale.unlink()
-            run = Run(self._lay_out(source), ["-c", "import submission"], self._environment(source))
+            run = Run(self._lay_out(entry), ["-c", "import submission"], self._environment(entry.source))
             self.callback(run.close)
             outcome = run.finish(BUILD_SECONDS)
-        return None if run.succeeded else outcome
+        if not run.succeeded:
+            return outcome
+        self._built.add(entry.source)
+        return None
 
-    def _start(self, source: str, mode: str, gated: bool = False) -> Run:
-        folder, environment = self._lay_out(source), self._environment(source)
-        cases = self._task["tests"] if mode == "test" else self._task["benchmarks"][-1:]
+    def _start(self, entry: Entry, gated: bool = False) -> Run:
+        task = self.task(entry.problem)
+        folder, environment = self._lay_out(entry), self._environment(entry.source)
+        cases = task["tests" if entry.mode == "test" else "benchmarks"]
+        if entry.mode != "test" and not entry.every_case and task.get("ranking_by", "last") == "last":
+            cases = cases[-1:]
         lines = ["; ".join(f"{key}: {value}" for key, value in case.items()) for case in cases]
         (folder / "cases.txt").write_text("\n".join(lines))
         if gated:
             shutil.copy(Path(__file__).with_name("gate.py"), folder / "sitecustomize.py")
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
-            environment["GATE_CASE"] = json.dumps(self._task["tests"][0])
-            environment["GATE_TRITON"] = "1" * ("import triton" in source)
-        run = Run(folder, ["eval.py", mode, "cases.txt"], environment)
+            environment["GATE_CASE"] = json.dumps(task["tests"][0])
+            environment["GATE_TRITON"] = "1" * ("import triton" in entry.source)
+        run = Run(folder, ["eval.py", entry.mode, "cases.txt"], environment)
         self.callback(run.close)
         return run
 
-    def _lay_out(self, source: str) -> Path:
+    def _lay_out(self, entry: Entry) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        for file in self._task["files"]:
+        for file in self.task(entry.problem)["files"]:
             if file["source"] == "@SUBMISSION@":
-                (folder / file["name"]).write_text(source, encoding="utf-8")
+                (folder / file["name"]).write_text(entry.source, encoding="utf-8")
             else:
-                shutil.copyfile(self._problem / file["source"], folder / file["name"])
+                shutil.copyfile(self.folder(entry.problem) / file["source"], folder / file["name"])
+        if not entry.checked:
+            with (folder / "reference.py").open("a") as reference:
+                reference.write(NO_CHECK)
         return folder
 
     def _extensions(self, source: str) -> Path:
@@ -244,6 +183,13 @@ class Harness(contextlib.ExitStack):
         return environment
 
 
+def problems_in(checkout: Path) -> Path:
+    folder = checkout / "problems" if (checkout / "problems").is_dir() else checkout
+    if not any(folder.glob("*/*/task.yml")):
+        raise UsageError(f"{checkout} holds no problems. Give a checkout of gpu-mode/reference-kernels.")
+    return folder.resolve()
+
+
 def options(doc: str | None) -> argparse.ArgumentParser:
     parser = sheet.options(doc)
     parser.add_argument("--reference-kernels", type=Path, required=True, metavar="PATH", help="a checkout")
@@ -256,12 +202,14 @@ def options(doc: str | None) -> argparse.ArgumentParser:
 def main() -> None:
     parser = options(__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    parser.add_argument("--problem", default=PROBLEM, help="its path among the checkout's problems")
     given = parser.parse_args()
     card, sources = device.find(given.gpu), [program.read(path, "submission") for path in given.files]
     with Harness(given.reference_kernels, card, given.cache) as harness:
         table = sheet.Sheet(card.name, given.json)
         table.table("The official harness", "Program", "µs", "Range", "Check")
-        for path, score in zip(given.files, harness.scores(sources, given.repeats, sources), strict=True):
+        scores = harness.scores(sources, given.repeats, sources, given.problem)
+        for path, score in zip(given.files, scores, strict=True):
             table.row(str(path), score.us, score.range, score.check, **asdict(score))
 
 

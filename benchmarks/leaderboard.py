@@ -51,7 +51,7 @@ def main() -> None:
         table = sheet.Sheet(card.name, given.json)
         if given.build_only:
             slow = {label: source for label, source in entries if harness.SLOW_BUILD.search(source)}
-            failed = official.build(list(slow.values()))
+            failed = official.build([harness.Entry(source) for source in slow.values()])
             table.table("Builds", "Program", "Outcome")
             for label, source in slow.items():
                 table.row(label, failed[source].failure if source in failed else "built")

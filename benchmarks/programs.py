@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 from pathlib import Path
 
 from evolve import program
+from evolve.evaluator import device
 from evolve.evaluator.device import CPU, Card
 from evolve.evaluator.protocol import UsageError
 from evolve.founding import built_in_seeds
@@ -70,6 +72,20 @@ def peer_files(folder: Path) -> list[Path]:
     if not (found := sorted(folder.resolve().glob("vectorsum_*.py"))):
         raise UsageError(f"There is no vectorsum_*.py in {folder}. Give --peers the folder that holds them.")
     return found
+
+
+def level_1(checkout: Path) -> dict[int, Path]:
+    """KernelBench's problems, by their numbers."""
+    if not (found := list((checkout.resolve() / "KernelBench" / "level1").glob("[0-9]*_*.py"))):
+        raise UsageError(f"{checkout} holds no KernelBench/level1. Give a checkout of KernelBench.")
+    return dict(sorted((int(path.name.partition("_")[0]), path) for path in found))
+
+
+def take_card(gpu: str) -> Card:
+    """Make it the only card that torch sees in this process."""
+    card = device.find(gpu)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if card == CPU else card.uuid
+    return card
 
 
 def replaced(source: str, old: str, new: str) -> str:

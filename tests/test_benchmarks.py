@@ -1,16 +1,21 @@
 import itertools
 import json
+import shutil
 import subprocess
 import sys
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import agreement, programs, promotion, sheet, stopwatch, throughput
-from benchmarks.harness import PROBLEM, Harness, Outcome, Score
+from benchmarks import agreement, other_sets, pmpp, programs, promotion, sheet, soak, stopwatch, throughput
+from benchmarks.footprint import Footprint
+from benchmarks.harness import PROBLEM, Entry, Harness
+from benchmarks.outcomes import Outcome, Score
 from evolve import program
 from evolve.evaluator import device, rules
-from evolve.evaluator.protocol import Result, UsageError
+from evolve.evaluator.protocol import CaseTime, Result, UsageError
 
 H100 = device.Card("NVIDIA H100 80GB HBM3", "GPU-0")
 
@@ -39,13 +44,14 @@ def right(size):
     return reference.check_implementation(data, custom_kernel(data))
 
 if __name__ == "__main__":
-    size = int(open(sys.argv[2]).read().removeprefix("size: "))
+    sizes = [int(line.removeprefix("size: ")) for line in open(sys.argv[2])]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        if not pool.apply(right, [size]):
+        if not all(pool.map(right, sizes)):
             lines = ["benchmark.0.error: mismatch", "check: fail"]
         else:
-            keys = ("mean", "std", "err", "runs") * (sys.argv[1] == "leaderboard")
-            lines = ["count: 1", *(f"benchmark.0.{key}: {size}" for key in keys), "check: pass"]
+            keys = ("mean", "std", "err", "runs") * (sys.argv[1] != "test")
+            times = (f"benchmark.{i}.{key}: {size}" for i, size in enumerate(sizes) for key in keys)
+            lines = ["count: 1", *times, "check: pass"]
         os.write(int(os.environ["POPCORN_FD"]), "\\n".join(lines).encode())
 """,
 }
@@ -90,6 +96,17 @@ def test_a_failing_submission_costs_only_its_row(harness):
         "fails 1 of 1: it hung, or ended with no verdict",
         "passes; test passes",
     ]
+
+
+def test_other_problems_and_modes_share_a_wave(harness, tmp_path):
+    other = shutil.copytree(harness.folder(PROBLEM), harness.folder(PROBLEM).with_name("other"))
+    (other / "task.yml").write_text(PROBLEM_FILES["task.yml"].replace("7000", "20") + "ranking_by: geom")
+    entries = [
+        Entry("custom_kernel = sum", "pmpp_v2/other"),
+        Entry("custom_kernel = sum", mode="benchmark", every_case=True),
+        Entry("custom_kernel = len", checked=False),
+    ]
+    assert [each.cases for each in harness.outcomes(entries)] == [(0.005, 0.02), (0.005, 7.0), (7.0,)]
 
 
 def test_a_folder_that_is_no_checkout_is_named(tmp_path):
@@ -152,3 +169,89 @@ def test_a_row_is_saved_at_once_and_stays_one_row(tmp_path, capsys):
     table.row("a |\nb")
     assert capsys.readouterr().out.endswith("| a \\| b |\n")
     assert json.loads((tmp_path / "out.json").read_text())["tables"][0]["rows"] == [{"Reason": "a |\nb"}]
+
+
+@pytest.mark.parametrize(
+    ("ranking", "ours_us", "agrees"),
+    [
+        ("geom", 20.5, True),
+        ("geom", 25, False),
+        ("mean", 25, True),
+        ("last", 38.9, True),
+        ("last", 38.7, False),
+    ],
+)
+def test_a_score_is_compared_by_its_problems_ranking(ranking, ours_us, agrees, capsys):
+    subject = other_sets.Subject(
+        "p", Path("set/p"), ranking, "", [("benchmark", Outcome(cases=(10.0, 40.0)))]
+    )
+    ours = Result("ok", time_us=ours_us, cases=[CaseTime("a", 11, None, None), CaseTime("b", 40, None, None)])
+    (table := sheet.Sheet("CPU", None)).table("Title", *"abcdefg")
+    assert other_sets.compare(table, subject, ours) is agrees
+    assert "| p | a | 11 | 10.00 | benchmark | +10.00 |" in capsys.readouterr().out
+
+
+def test_the_census_goes_on_past_each_kind_of_failure(tmp_path):
+    model = """
+import torch
+class Model(torch.nn.Module):
+    def forward(self, x): return {}
+def get_inputs(): return [torch.rand(8)]
+def get_init_inputs(): return []
+"""
+    (level := tmp_path / "KernelBench" / "level1").mkdir(parents=True)
+    bodies = {
+        "1_dies": "__import__('os')._exit(7)",
+        "2_raises": "1 / 0",
+        "3_idle": "x + 0",
+        "4_good": "x * 3",
+    }
+    for name, body in bodies.items():
+        (level / f"{name}.py").write_text(model.format(body))
+    command = [sys.executable, "-m", "benchmarks.census", "--kernelbench", tmp_path, "--gpu", "cpu"]
+    subprocess.run([*command, "--json", tmp_path / "out.json"], cwd=programs.ROOT, check=True)
+    (table,) = json.loads((tmp_path / "out.json").read_text())["tables"]
+    dies, raises, idle = (row["Cause, or warnings"] for row in table["rows"])
+    assert "status 7" in dies and "ZeroDivisionError" in raises and "untouched input" in idle
+    assert "2 of 4 load, 1 of them with a warning" in table["notes"][0]
+
+
+def test_a_program_in_two_columns_is_timed_once(harness, tmp_path, capsys):
+    shutil.copytree(programs.ROOT / "tests/fixtures/format-1", tmp_path / "runs" / "one")
+    archive = pmpp.latest_runs(tmp_path / "runs")["vectorsum"]
+    rows = pmpp.rows("vectorsum", archive.source(archive.leader()) + "# A comment.\n", archive, None)
+    entries = {row.column: row.entry for row in rows}
+    assert entries["torch"] == entries["Export"] != entries["Best library"]
+    assert entries["Test mode"].source == entries["Export"].source
+
+    same, outcomes = Entry("custom_kernel = sum"), defaultdict(list)
+    rows = [pmpp.Row("vectorsum", column, "", same) for column in ("Export", "torch")]
+    pmpp.run_rounds(sheet.Sheet("CPU", None), harness, rows, outcomes, rounds=3, deadline=0)
+    assert len(outcomes[same]) == 1 and "1 of 3 rounds" in capsys.readouterr().out
+    assert pmpp.line(rows, outcomes, 3.5)[-4:] == [1, None, 0.5, "no export was tested"]
+
+
+def test_the_soaks_programs_reach_the_judge():
+    cycle = list(itertools.islice(soak.script(H100), 20))
+    assert len({kind for kind, _, _ in cycle}) == 7
+    assert not any(rules.violation(source) for _, _, source in cycle)
+
+
+def test_the_soak_names_growth_and_drift():
+    rests = [Footprint(900 + 2 * step, 3, 20 + step % 2, 500) for step in range(4)]
+    assert "GPU memory, MiB: +4; Processes: +0; Open files: +0" in soak.growth(rests)
+    assert "+2.00%, which is not within" in soak.drift([100.0] * 8 + [102.0] * 2)
+    assert "+0.50%, which is within" in soak.drift([100.0, 150.0, 100.5])
+
+
+def test_an_orphan_is_still_counted():
+    script = """
+import subprocess
+from benchmarks import footprint
+footprint.adopt_orphans()
+subprocess.run("sleep 9 >/dev/null &", shell=True)
+(orphan,) = footprint.descendants()
+print(footprint.measure(footprint.CPU).processes)
+orphan.kill()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=programs.ROOT) == b"1\n"
