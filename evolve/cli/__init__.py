@@ -10,7 +10,7 @@ import sys
 import typer
 
 from ..evaluator.protocol import UsageError
-from . import agents, check, doctor, export, options, search, show, terminal
+from . import agents, check, doctor, export, new_task, options, search, show, tasks, terminal
 
 app = typer.Typer(
     help="Evolve GPU kernels, with speed-ups that hold when someone else measures them.",
@@ -33,6 +33,8 @@ COMMANDS: dict[str, options.Command] = {
     "ask": agents.ask,
     "tell": agents.tell,
     "propose": agents.propose,
+    "tasks": tasks.list_tasks,
+    "new-task": new_task.new_task,
     "doctor": doctor.doctor,
 }
 for name, command in COMMANDS.items():
