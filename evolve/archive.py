@@ -20,6 +20,7 @@ class Archive:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.population = Population(store)
+        self._surveys: dict[int | None, Machine] = {}
 
     @property
     def brief(self) -> Brief:
@@ -41,21 +42,42 @@ class Archive:
 
     @property
     def machine(self) -> Machine | None:
-        """The one that evaluated last, as it was first surveyed."""
-        survey = self.store.value("SELECT survey FROM machines WHERE number = ?", self.store.get("machine"))
-        return Machine(**json.loads(survey)) if survey else None
+        """The home card, where leaders are confirmed."""
+        return self.survey(self.store.get("machine"))
+
+    def survey(self, number: int | None) -> Machine | None:
+        """A card as it was first surveyed: its scores share one baseline, whose noise then reorders none."""
+        if number not in self._surveys and (
+            survey := self.store.value("SELECT survey FROM machines WHERE number = ?", number)
+        ):
+            self._surveys[number] = Machine(**json.loads(survey))
+        return self._surveys.get(number)
 
     def move_to(self, machine: Machine, brief: Brief) -> None:
-        """Results from now on are this machine's."""
-        identity = json.dumps([machine.uuid, machine.name, machine.processors, machine.versions])
+        """Make this the home card."""
         with self.store.transaction():
-            insert = "INSERT OR IGNORE INTO machines (identity, survey) VALUES (?, ?)"
-            self.store.execute(insert, identity, json.dumps(asdict(machine)))
-            self.store.put(
-                "machine", self.store.value("SELECT number FROM machines WHERE identity = ?", identity)
-            )
+            self.store.put("machine", self._enrol(machine))
             self.store.put("gpu", machine.gpu)
             self.store.put("brief", asdict(brief))
+
+    def _enrol(self, machine: Machine) -> int:
+        identity = json.dumps([machine.uuid, machine.name, machine.processors, machine.versions])
+        if number := self.store.value("SELECT number FROM machines WHERE identity = ?", identity):
+            return int(number)
+        insert = "INSERT INTO machines (identity, survey) VALUES (?, ?)"
+        number = self.store.execute(insert, identity, json.dumps(asdict(machine))).lastrowid
+        self._surveys[number] = machine  # Or one whose transaction failed would keep this number.
+        return number or 0
+
+    def timed_on(self, candidate: Candidate) -> Machine | None:
+        """The card that gave its `time_us`."""
+        timing = self.latest(candidate, "screen", "confirm")
+        return self.survey(timing.machine) if timing else None
+
+    def time_at_home(self, candidate: Candidate) -> float | None:
+        """Its time, scaled by the two baselines if another card gave it. Only such times can be compared."""
+        home = self.machine
+        return candidate.score * home.baseline_us if candidate.score and home and home.baseline_us else None
 
     def candidate(self, prefix: str) -> Candidate:
         start = prefix.strip().lower()
@@ -137,7 +159,7 @@ class Archive:
                 )
             candidate = self.store.save(self._with_program(candidate, source, parent))
             if candidate.structure:
-                self.population.update(candidate.structure, self.result)
+                self.population.count(candidate.structure)
             return candidate
 
     def _id(self, number: int) -> str:
@@ -165,13 +187,13 @@ class Archive:
         store, comparison = self.store, result.comparison
         with store.transaction():
             before = self.leader()
+            machine = self._enrol(result.machine) if result.machine else store.get("machine")
             if rival and comparison and comparison.verdict == "rival_failed":
-                self._grade(rival, Result(comparison.rival_status, comparison.rival_reason))
+                self._grade(rival, Result(comparison.rival_status, comparison.rival_reason), machine)
             confirmed = mode == "confirm" and result.status == "ok"
             promoted = confirmed and self._wins(result, rival)
             kept = json.dumps(asdict(replace(result, assembly=[], machine=None)))
-            number, machine = store.next_number(Evaluation), store.get("machine")
-            against = rival.id if rival else None
+            number, against = store.next_number(Evaluation), rival.id if rival else None
             store.save(
                 Evaluation(
                     number, candidate.id, mode, against, machine, result.status, promoted, kept, store.now()
@@ -181,7 +203,7 @@ class Archive:
                 modules = json.dumps(result.assembly)
                 store.execute("INSERT OR REPLACE INTO assemblies VALUES (?, ?)", candidate.id, modules)
             if mode == "screen" or confirmed or result.status in FAILURES:
-                self._grade(candidate, result)
+                self._grade(candidate, result, machine)
             after = self.leader()
             if (before and before.id) != (after and after.id):
                 self.write_best()
@@ -193,9 +215,8 @@ class Archive:
             return comparison is None or comparison.verdict in ("faster", "rival_failed")
         return bool(rival and rival.id == leader.id and comparison and comparison.verdict == "faster")
 
-    def _grade(self, candidate: Candidate, result: Result) -> None:
-        """Scores on one machine share one baseline, so that its noise does not reorder them."""
-        candidate, machine = self.candidate(candidate.id), self.machine
+    def _grade(self, candidate: Candidate, result: Result, number: int) -> None:
+        candidate, machine = self.candidate(candidate.id), self.survey(number)
         assert candidate.structure and machine and machine.baseline_us
         graded = replace(
             candidate,

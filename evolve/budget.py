@@ -1,17 +1,23 @@
-"""When a search stops, and how counted proposals are shared out."""
+"""When a search stops, how long its jobs take, and how counted proposals are shared out."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Sequence
+from statistics import median
 
 from .archive import Archive
+from .evaluator.protocol import Mode, Result
 from .proposers import Proposer
+from .records import Evaluation
 from .settings import Settings
 from .study import spending
 
 DEFAULT_SECONDS = 300.0
+SCREENINGS = 4  # What a first confirmation is taken to cost, within these seconds:
+FIRST_CONFIRMATION = 5.0, 30.0
 
 
 class Budget:
@@ -64,4 +70,31 @@ class Budget:
 
     def on_target(self, archive: Archive) -> bool:
         leader = archive.leader() if self.settings.target else None
-        return bool(leader and leader.time_us and leader.time_us <= (self.settings.target or 0))
+        if not (leader and leader.time_us) or archive.timed_on(leader) != archive.machine:
+            return False
+        return leader.time_us <= (self.settings.target or 0)
+
+
+class Pace:
+    """The seconds that jobs take, going by the latest. From one task to another they differ a hundredfold."""
+
+    def __init__(self, archive: Archive) -> None:
+        self.screenings, self.confirmations = deque[float](maxlen=9), deque[float](maxlen=3)
+        latest = "WHERE mode = 'confirm' AND machine = ? ORDER BY number DESC LIMIT 3"
+        for evaluation in archive.store.select(Evaluation, latest, archive.store.get("machine")):
+            self.note("confirm", evaluation.result)
+
+    def note(self, mode: Mode, result: Result) -> None:
+        if result.status == "ok" and mode in ("screen", "confirm"):
+            (self.screenings if mode == "screen" else self.confirmations).append(result.seconds)
+
+    @property
+    def screening(self) -> float:
+        return median(self.screenings or [1.0])
+
+    @property
+    def confirmation(self) -> float:
+        """A loser's is cut short, so the longest counts."""
+        least, most = FIRST_CONFIRMATION
+        guess = min(max(least, SCREENINGS * min(self.screenings, default=0)), most)
+        return max(self.confirmations, default=guess)

@@ -16,6 +16,7 @@ def candidate_json(archive: Archive, candidate: Candidate) -> Json:
         "reason": candidate.reason,
         "time_us": candidate.time_us,
         "error_us": candidate.error_us,
+        "score": candidate.score,
         "path": str(archive.store.path(candidate.digest)) if candidate.digest else None,
         "note": candidate.note,
         "knobs": candidate.knobs,
@@ -31,7 +32,7 @@ def run_json(archive: Archive, candidates: list[Candidate]) -> Json:
     confirmations = archive.store.select(Evaluation, "WHERE mode = 'confirm' ORDER BY number")
     return {
         "name": archive.store.folder.resolve().name,
-        "task": archive.store.get("settings")["task"],
+        "task": archive.problem.name,
         "gpu": archive.gpu,
         "baseline_us": baseline_us,
         "best": candidate_json(archive, leader) if leader else None,

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import Any
 
+from . import features
 from .archive import Archive
-from .budget import Budget
+from .budget import Budget, Pace
 from .evaluator.protocol import Mode, Result, UsageError
 from .executors import Executor
-from .proposers import Proposer
+from .proposers import Proposer, inbox
+from .records import Candidate
 from .referee import FRUITLESS, Duty, Referee
+from .study import Study
 
 TICK = 0.1
 REST = 2  # Times a confirmation's length, since early gains are soon outdone. Each fruitless one doubles it.
-SEED_SECONDS = 10.0
+BEFORE_PROPOSING, BEFORE_CROWNING = 10.0, 30.0  # The most seconds to wait for the seeds' times.
 SANITIZE_SECONDS = 4.0
 PROFILE_EVERY = 120.0  # Seconds. ncu has the card to itself for several.
+COLLECT_EVERY = 1.0  # Seconds. While the queue is stocked, replies wait to share a result's commit.
 BROKEN = 5  # Faults of the machine in a row.
+SPENT = "the budget is spent"
+log = logging.getLogger("evolve")
 
 
 class Loop:
@@ -33,27 +41,27 @@ class Loop:
         watch: Callable[[Budget], None],
     ) -> None:
         self.archive, self.executor, self.proposers, self.budget = archive, executor, proposers, budget
-        self.referee, self.watch = Referee(archive, budget.settings), watch
+        self.referee, self.pace, self.watch = Referee(archive, budget.settings), Pace(archive), watch
         self.running: dict[Future[Result], Duty] = {}
-        self.prompting = any(proposer.name == "llm" for proposer in proposers)
-        self.confirm_seconds = 5.0  # What the last one took.
-        self.began, self.machine_faults, self.profiled = time.monotonic(), 0, -math.inf
-        self.rested, self.seeding = 0.0, True
+        self.home, self.start_up = executor.machine, budget.elapsed
+        seeds = (each for each in archive.queue(100) if each.origin == "seed")
+        self.slow_builds = {seed.id for seed in seeds if _builds_slowly(archive.source(seed))}
+        self.began = self.collected = self.rested = time.monotonic()
+        self.profiled = -math.inf if any(proposer.name == "llm" for proposer in proposers) else math.inf
+        self.stocked, self.machine_faults = False, 0
         self.fault: UsageError | None = None
 
     def run(self) -> str:
         """Returns why it stopped. A fault outside the run is raised, once the leader is settled."""
-        while not (why := self._must_stop()):
-            if time.monotonic() >= self.rested and self._has_room():
-                self._challenge()
-            self._screen()
-            self._propose()
-            if not self.running and self.referee.fruitless < FRUITLESS:
-                self._challenge()
-            if not self.running and (why := self._nothing_left()):
+        inbox.recover(Study(self.archive, self.budget.settings))
+        self.archive.write_best()  # A kill can part it from the archive.
+        while True:
+            why = self._search()
+            whole = self._drain()
+            self._until_none(self._last_challenge)
+            if why != SPENT or not whole or self._must_stop():  # Else it was settled with time to spare.
                 break
-            self._wait()
-        self._finish()
+        self._until_none(self._last_inspections)
         if self.fault:
             raise self.fault
         troubles = [proposer.trouble for proposer in self.proposers if proposer.trouble]
@@ -61,24 +69,53 @@ class Loop:
             raise UsageError(troubles[0])
         return why
 
+    def _search(self) -> str:
+        while not (why := self._must_stop()):
+            self._dispatch()
+            self._propose(hungry=True)
+            if not self.running and self._has_room() and self.referee.fruitless < FRUITLESS:
+                self._challenge()
+            if not self.running and (why := self._nothing_left()):
+                break
+            if self._wait():
+                self._dispatch()  # The judge works while we write.
+                with self.archive.store.batch():
+                    self._keep()
+                    if not self._must_stop():
+                        self._propose(hungry=False)
+        return why
+
     def _must_stop(self) -> str | None:
         if self.fault:
             return str(self.fault)
-        draining = max(self.executor.capacity / 2, self.confirm_seconds / 2 * self._busy("confirm")) + 1
-        if self.budget.left < min(draining + self._closing_seconds(), self.budget.seconds / 2):
-            return None if self._empty_handed() else "the budget is spent"
+        if self._within(self.pace.screening) and not self._empty_handed():
+            return SPENT
         return "--target is reached" if self.budget.on_target(self.archive) else None
+
+    def _within(self, seconds: float) -> bool:
+        """Whether no more than these are left before the run has to close."""
+        left, confirmation = self.budget.left, self.pace.confirmation
+        closing = seconds + confirmation + SANITIZE_SECONDS * self.referee.on_card
+        closing += self.start_up * any(map(self._overdue, self.running.values()))  # To stop it costs a judge.
+        if left >= min(closing, self.budget.seconds / 2):
+            return False
+        return left < closing - confirmation / 2 or bool(self.referee.challenge(last=True))
+
+    def _overdue(self, duty: Duty) -> bool:
+        return duty.mode == "screen" and time.monotonic() > duty.since + 2 * self.pace.screening + 1
 
     def _empty_handed(self) -> bool:
         """However short the budget, the seeds are tried until one is right."""
-        any_right = "SELECT 1 FROM candidates WHERE status = 'ok' LIMIT 1"
-        return self._seed_waits() and not self.archive.store.value(any_right)
+        any_right = self.archive.store.value("SELECT 1 FROM candidates WHERE status = 'ok' LIMIT 1")
+        can_try = self.running or self.executor.capacity or self.budget.left > 0
+        return bool(can_try and not any_right and self._seed_waits())
 
-    def _seed_waits(self) -> bool:
-        return any(candidate.origin == "seed" for candidate in self.archive.queue(1))
+    def _seed_waits(self, seconds: float = math.inf) -> bool:
+        early = time.monotonic() < self.began + seconds
+        return early and any(candidate.origin == "seed" for candidate in self.archive.queue(1))
 
     def _nothing_left(self) -> str | None:
-        if any(proposer.under_way for proposer in self.proposers):
+        if self.archive.queue(1) or any(proposer.under_way for proposer in self.proposers):
             return None
         if why := self.budget.closed(self.archive, self.proposers):
             return why
@@ -86,92 +123,134 @@ class Loop:
             return "the proposers have nothing left to try"
         return None
 
+    def _dispatch(self) -> None:
+        if self._has_room() and not self._busy("confirm") and self._worth_confirming():
+            self._challenge()
+        self._screen()
+
+    def _worth_confirming(self) -> bool:
+        """Not among the seeds, nor so near the end that the last confirmation will do for both."""
+        budget, pace = self.budget, self.pace
+        if self.referee.retiming():
+            return True
+        if time.monotonic() < self.rested or self._seed_waits(BEFORE_CROWNING):
+            return False
+        left = budget.left
+        if budget.proposals < math.inf and self.archive.leader():
+            to_screen = budget.proposals - budget.made + len(self.archive.queue(100))
+            left = min(left, to_screen * pace.screening / max(1, self.executor.capacity))
+        return bool(budget.settings.target) or left > (2 + REST) * pace.confirmation
+
     def _challenge(self) -> None:
-        if not self._busy("confirm") and (duty := self.referee.challenge()):
+        if duty := self.referee.challenge():
             self._start(duty)
-        due = (
-            self.prompting and not self._busy("confirm") and time.monotonic() > self.profiled + PROFILE_EVERY
-        )
-        if due and (duty := self.referee.inspection("profile")):
+        elif time.monotonic() > self.profiled + PROFILE_EVERY and (
+            duty := self.referee.inspection("profile")
+        ):
             self.profiled = time.monotonic()
             self._start(duty)
 
     def _screen(self) -> None:
-        if not self._has_room():
-            return
         under_way = {duty.candidate.id for duty in self.running.values()}
-        for candidate in self.archive.queue(self.executor.capacity):
-            if self._has_room() and candidate.id not in under_way:
-                self._start(Duty(candidate, "screen"))
+        queue = self.archive.queue(self.executor.capacity + len(under_way) + len(self.slow_builds) + 1)
+        waiting = sorted((each for each in queue if each.id not in under_way), key=self._urgency)
+        while waiting and self._has_room():
+            self._start(Duty(waiting.pop(0), "screen"))
+        self.stocked = bool(waiting)
 
-    def _propose(self) -> None:
-        if self._seeds_first():
+    def _urgency(self, candidate: Candidate) -> tuple[bool, bool]:
+        return candidate.origin != "seed", candidate.id in self.slow_builds
+
+    def _propose(self, hungry: bool) -> None:
+        """Proposals are better for knowing the seeds' times, but one slow build does not hold them up."""
+        if self._seed_waits(BEFORE_PROPOSING) or (
+            self._seed_waits() and not self.archive.population.elites()
+        ):
             return
         for proposer in self.proposers:
             while (
                 not self.budget.closed(self.archive, self.proposers)
                 and self.budget.has_turn(proposer, self.proposers)
-                and proposer.propose(hungry=self._has_room())
+                and proposer.propose(hungry and self._has_room())
             ):
-                self._screen()
-
-    def _seeds_first(self) -> bool:
-        """Proposals are better for knowing the seeds' times, but one slow build does not hold them up."""
-        early = time.monotonic() < self.began + SEED_SECONDS
-        self.seeding = self.seeding and self._seed_waits() and (early or not self.archive.population.elites())
-        return self.seeding
+                if hungry:
+                    self._screen()
 
     def _start(self, duty: Duty) -> None:
-        self.running[self.executor.submit(self.referee.job(duty))] = duty
+        if duty.mode == "confirm" and duty == self.referee.retiming():
+            log.info(f"The card or the libraries differ from before, so {duty.candidate.id} is timed again.")
+        self.running[self.executor.submit(self.referee.job(duty))] = replace(duty, since=time.monotonic())
 
     def _has_room(self) -> bool:
-        return len(self.running) < self.executor.capacity
+        return sum(not future.done() for future in self.running) < self.executor.capacity
 
     def _busy(self, mode: Mode) -> bool:
         return any(duty.mode == mode for duty in self.running.values())
 
-    def _wait(self) -> None:
-        """Until a result or a reply comes, or a tick passes. Then keep all that came."""
-        futures: list[Future[Any]] = [*self.running, *(f for p in self.proposers for f in p.under_way)]
+    def _wait(self) -> bool:
+        """Until a result comes, or a reply that is needed, or a tick passes. True if any came."""
+        self.watch(self.budget)
+        replies = [future for proposer in self.proposers for future in proposer.under_way]
+        needed = not self.stocked or time.monotonic() > self.collected + COLLECT_EVERY
+        futures: list[Future[Any]] = [*self.running, *(replies if needed else ())]
         wait(futures or [Future()], TICK, FIRST_COMPLETED)
+        self._follow_home()
+        return any(future.done() for future in futures)
+
+    def _follow_home(self) -> None:
+        if (home := self.executor.machine) is not self.home:
+            self.home = home
+            self.archive.move_to(home, self.executor.brief)
+
+    def _keep(self) -> None:
+        for future in [future for future in self.running if future.done()]:
+            self._record(self.running.pop(future), future.result())
+        self.collected = time.monotonic()
         for proposer in self.proposers:
             try:
                 proposer.collect()
             except UsageError as fault:
                 self.fault = self.fault or fault
-        for future in [future for future in self.running if future.done()]:
-            self._record(self.running.pop(future), future.result())
-        self.watch(self.budget)
 
     def _record(self, duty: Duty, result: Result) -> None:
         if self.referee.record(duty, result):
             self.budget.made_at_gain = sum(p.made - len(p.under_way) for p in self.proposers)
+        self.pace.note(duty.mode, result)
         if duty.mode == "confirm" and result.status == "ok":
-            self.confirm_seconds = result.seconds
             self.rested = time.monotonic() + REST * 2 ** min(self.referee.fruitless, 3) * result.seconds
         self.machine_faults = self.machine_faults + 1 if result.status == "infra_error" else 0
         if self.machine_faults >= BROKEN:
             self.fault = UsageError(f"The machine keeps failing: {result.reason}\nTry `evolve doctor`.")
 
-    def _finish(self) -> None:
-        """Let screenings end in time; then settle the leader. A first one is confirmed however late."""
-        while self.running and (self.budget.left > self._closing_seconds() or self._busy("confirm")):
-            self._wait()
-        if self.running:  # They stay in the queue.
-            self.executor.abandon()
-            self.running.clear()
-        while self.machine_faults < BROKEN and (duties := self._last_duties()):
+    def _drain(self) -> bool:
+        """Let jobs end, but not a screening that would hold the run up. False if one was stopped."""
+        while self.running:
+            if all(map(self._overdue, self.running.values())) and self._within(0):
+                self.executor.abandon()  # They stay in the queue.
+                self.running.clear()
+                return False
+            if self._wait():
+                self._keep()
+        return True
+
+    def _until_none(self, due: Callable[[], list[Duty]]) -> None:
+        while self.machine_faults < BROKEN and (duties := due()):
             for duty in duties:
                 self._start(duty)
-            while self.running:
-                self._wait()
+            self._drain()
 
-    def _last_duties(self) -> list[Duty]:
-        in_time = self.budget.left > self._closing_seconds() / 2
-        if (in_time or not self.archive.leader()) and (duty := self.referee.challenge(last=True)):
-            return [duty]
-        modes: tuple[Mode, ...] = ("sanitize", "profile") if in_time else ("sanitize",)
-        return [duty for mode in modes if (duty := self.referee.inspection(mode))]
+    def _last_challenge(self) -> list[Duty]:
+        """A first leader is confirmed however late."""
+        wanted = self.budget.left > self.pace.confirmation / 2 or not self.archive.leader()
+        return [duty] if wanted and (duty := self.referee.challenge(last=True)) else []
 
-    def _closing_seconds(self) -> float:
-        return self.confirm_seconds + SANITIZE_SECONDS * self.referee.on_card
+    def _last_inspections(self) -> list[Duty]:
+        """A leader that fails one hands the lead back, or leaves the place empty."""
+        modes: tuple[Mode, ...] = (
+            ("sanitize", "profile") if self.budget.left > SANITIZE_SECONDS else ("sanitize",)
+        )
+        return self._last_challenge() or [duty for mode in modes if (duty := self.referee.inspection(mode))]
+
+
+def _builds_slowly(source: str) -> bool:
+    return any(found.name in ("load_inline", "torch.compile") for found in features.techniques(source))

@@ -38,25 +38,33 @@ class Population:
             cells.setdefault(resident.cell, resident)
         return list(cells.values())
 
+    def count(self, name: str) -> None:
+        """One more setting of a structure is in the queue."""
+        counts = "tried = tried + 1, untried = max(0, untried - 1), stale = stale + 1"
+        self.store.execute(f"UPDATE structures SET {counts} WHERE id = ?", name)
+
     def update(self, name: str, result_of: Callable[[Candidate], Result]) -> None:
-        """Bring a structure up to date with its candidates."""
+        """Bring a structure up to date with its candidates' scores."""
         store, known = self.store, self.structure(name)
         best = store.first(Candidate, "WHERE structure = ? AND score IS NOT NULL ORDER BY score", name)
         if best is None:
             store.execute("DELETE FROM structures WHERE id = ?", name)
             return
         assert best.digest and best.score
-        counts = "SELECT count(*), total(number > ?) FROM candidates WHERE structure = ?"
-        ((tried, stale),) = store.rows(counts, best.number, name)
         if known and known.best == best.id:
-            untried = max(0, known.tried + known.untried - tried)
-            store.save(replace(known, score=best.score, tried=tried, untried=untried, stale=int(stale)))
+            if known.score != best.score:
+                store.save(replace(known, score=best.score))
             return
+        since = "SELECT count(*) FROM candidates WHERE structure = ? AND number > ?"
+        tried, stale = (
+            known.tried if known else store.value(since, name, 0),
+            store.value(since, name, best.number),
+        )
         source = store.read_program(best.digest)
         settings = min(math.prod(len(knob.choices) for knob in program.knobs(source).values()), 1 << 62)
         cell, asked = features.cell(source, result_of(best)), known.asked if known else 0
         untried = max(0, settings - tried)
-        store.save(Structure(name, best.id, best.score, cell, tried, untried, int(stale), asked))
+        store.save(Structure(name, best.id, best.score, cell, tried, untried, stale, asked))
         self._settle(name, cell, best.island)
 
     def migrate(self) -> None:

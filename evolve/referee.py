@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .archive import Archive
 from .evaluator import stats
@@ -14,6 +14,15 @@ from .settings import Settings
 from .text import microseconds
 
 FRUITLESS = 3  # Challengers come best first, so past so many the rest are noise too.
+FIELD = 50  # The fastest screenings, from which challengers come.
+RIGHT = "WHERE status = 'ok'"
+# Once a challenger has proved to be noise, the next must pass the bar with its whole interval.
+UNMET = """
+    WHERE number IN (SELECT number FROM candidates WHERE status = 'ok' AND score < ?2 ORDER BY score LIMIT ?4)
+    AND score * (1 + ?3 * coalesce(error_us, 0) / time_us) < ?2 AND NOT EXISTS (
+        SELECT 1 FROM evaluations WHERE mode = 'confirm' AND status != 'infra_error'
+        AND (candidate = id AND rival = ?1 OR candidate = ?1 AND rival = id))
+    ORDER BY score"""
 log = logging.getLogger("evolve")
 
 
@@ -22,6 +31,7 @@ class Duty:
     candidate: Candidate
     mode: Mode
     rival: Candidate | None = None
+    since: float = field(default=0.0, compare=False)  # When it was submitted.
 
 
 class Referee:
@@ -45,27 +55,27 @@ class Referee:
         )
 
     def challenge(self, last: bool = False) -> Duty | None:
-        """The confirmation that is due. If it is the `last`, there is no time to crown a leader first."""
+        """The confirmation that is due. Among the `last`, only so many may be fruitless."""
         leader = self.archive.leader()
         if leader is None:
-            return self._first_leader(last)
+            return self._first_leader()
+        if retiming := self.retiming():
+            return retiming
         if last and self.fruitless >= FRUITLESS:
             return None
-        confirmation = self.archive.latest(leader, "confirm")
-        moved = confirmation and confirmation.machine != self.store.get("machine")
-        if moved and (leader.id, "confirm") not in self.spoiled:
-            log.info(f"The card or the libraries differ from before, so {leader.id} is timed again.")
+        bar, doubt = self._best_score(leader) * (1 - self.margin), self.fruitless > 0
+        challenger = self._unspoiled(self.store.select(Candidate, UNMET, leader.id, bar, doubt, FIELD))
+        return challenger and Duty(challenger, "confirm", leader)
+
+    def retiming(self) -> Duty | None:
+        """The leader's, if it was confirmed on another card than the home, or with other libraries."""
+        leader = self.archive.leader()
+        if leader and self.archive.timed_on(leader) != self.archive.machine and self._unspoiled([leader]):
             return Duty(leader, "confirm")
-        unmet = """
-            WHERE status = 'ok' AND score < ?2 AND NOT EXISTS (
-                SELECT 1 FROM evaluations WHERE mode = 'confirm' AND status != 'infra_error'
-                AND (candidate = id AND rival = ?1 OR candidate = ?1 AND rival = id))
-            ORDER BY score LIMIT ?3"""
-        bar = self._best_score(leader) * (1 - self.margin)
-        for candidate in self.store.select(Candidate, unmet, leader.id, bar, len(self.spoiled) + 1):
-            if (candidate.id, "confirm") not in self.spoiled:
-                return Duty(candidate, "confirm", leader)
         return None
+
+    def _unspoiled(self, candidates: list[Candidate]) -> Candidate | None:
+        return next((each for each in candidates if (each.id, "confirm") not in self.spoiled), None)
 
     def _best_score(self, leader: Candidate) -> float:
         """Of its confirmations here. One that a busy moment slowed would make every program a challenger."""
@@ -79,13 +89,15 @@ class Referee:
         )
         return min(leader.score, float(fastest_us or math.inf) / machine.baseline_us)
 
-    def _first_leader(self, last: bool) -> Duty | None:
-        """The first in the queue's order that is right, so that no lucky screening picks the leader."""
-        clause = "status = 'ok' ORDER BY score" if last else "status IN ('ok', 'queued') ORDER BY number"
-        for candidate in self.store.select(Candidate, f"WHERE {clause} LIMIT ?", len(self.spoiled) + 1):
-            if (candidate.id, "confirm") not in self.spoiled:
-                return Duty(candidate, "confirm") if candidate.status == "ok" else None
-        return None
+    def _first_leader(self) -> Duty | None:
+        """The earliest that is not clearly slower than the fastest, so that luck does not pick the leader."""
+        limit = len(self.spoiled) + 1
+        fastest = self._unspoiled(self.store.select(Candidate, f"{RIGHT} ORDER BY score LIMIT ?", limit))
+        if not (fastest and fastest.score and fastest.time_us):
+            return None
+        bound = fastest.score * (1 + self.margin + (fastest.error_us or 0) / fastest.time_us)
+        near = self.store.select(Candidate, f"{RIGHT} AND score <= ? ORDER BY number LIMIT ?", bound, limit)
+        return Duty(self._unspoiled(near) or fastest, "confirm")
 
     def inspection(self, mode: Mode) -> Duty | None:
         """`sanitize` or `profile`, if the leader has not had it."""
@@ -96,7 +108,7 @@ class Referee:
 
     def record(self, duty: Duty, result: Result) -> bool:
         """True if it gave a new leader."""
-        candidate, comparison = duty.candidate, result.comparison
+        candidate = duty.candidate
         if duty.mode == "profile" and result.status in FAILURES:
             result = Result("ok", warnings=[f"ncu: {result.reason}"])
         promoted = self.archive.record(candidate, duty.mode, result, duty.rival)
@@ -104,12 +116,17 @@ class Referee:
             self.fruitless = 0 if promoted else self.fruitless + 1
         if result.status == "infra_error":
             self.spoiled.add((candidate.id, duty.mode))
+        self.store.on_commit(lambda: self._announce(duty, result, promoted))
+        return promoted
+
+    def _announce(self, duty: Duty, result: Result, promoted: bool) -> None:
+        candidate, comparison = duty.candidate, result.comparison
         if duty.rival and comparison and comparison.verdict == "rival_failed":
             log.warning(f"{duty.rival.id} led, but has failed since: {comparison.rival_reason}")
         if promoted:
-            time = microseconds(result.time_us, result.error_us)
+            took = microseconds(result.time_us, result.error_us)
             speedup = f"{result.speedup:.3f}x {self.archive.brief.baseline_name}"
-            log.info(f"Best: {candidate.id} at {time}, {speedup} ({candidate.origin}: {candidate.note})")
+            log.info(f"Best: {candidate.id} at {took}, {speedup} ({candidate.origin}: {candidate.note})")
         elif result.status != "ok" and (duty.mode != "screen" or candidate.origin == "seed"):
             what = (
                 f"The seed {candidate.note}" if duty.mode == "screen" else f"On a second look, {candidate.id}"
@@ -119,4 +136,3 @@ class Referee:
             log.debug(
                 f"{duty.mode} {candidate.id}: {result.status}, {result.reason or f'{result.time_us} µs'}"
             )
-        return promoted

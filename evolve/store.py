@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +20,13 @@ from .records import Candidate, Evaluation, Structure, Ticket
 FORMAT = 1
 APPLICATION = int.from_bytes(b"evlv")
 FILE = "archive.sqlite"
+# No write-ahead log: it works neither on a network file system nor in a read-only folder.
+PRAGMAS = ("foreign_keys = ON", "journal_mode = PERSIST", "synchronous = NORMAL", "temp_store = MEMORY")
 Record = TypeVar("Record", Candidate, Evaluation, Structure, Ticket)
+COLUMNS = {
+    kind.TABLE: [field.name for field in dataclasses.fields(kind)]
+    for kind in (Candidate, Evaluation, Structure, Ticket)
+}
 
 
 class Store:
@@ -27,6 +34,8 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._in_batch = self._in_step = False
+        self._on_commit: list[Callable[[], object]] = []
         if not (folder / FILE).is_file():
             raise UsageError(f"{folder} is not a run: it has no {FILE}. `evolve list` shows the runs.")
         try:
@@ -34,8 +43,7 @@ class Store:
             address = f"{(folder / FILE).resolve().as_uri()}?mode=rw"
             self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
             self._check_format()
-            # No write-ahead log: it works neither on a network file system nor in a read-only folder.
-            for pragma in ("foreign_keys = ON", "journal_mode = PERSIST", "synchronous = NORMAL"):
+            for pragma in PRAGMAS:
                 self._db.execute(f"PRAGMA {pragma}")
             self._started = time.monotonic() - self.get("clock", 0.0)
         except sqlite3.Error as error:
@@ -67,15 +75,54 @@ class Store:
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """All or nothing. One inside another joins it."""
-        if self._db.in_transaction:
+        if self._in_step:
             yield
             return
-        try:
-            with self._db:
+        with self.batch(), self._writing():
+            if not self._db.in_transaction:
                 self._db.execute("BEGIN IMMEDIATE")
                 self._started = min(self._started, time.monotonic() - self.get("clock", 0.0))
+            self._db.execute("SAVEPOINT step")
+            self._in_step, promised = True, len(self._on_commit)
+            try:
                 yield
-                self.put("clock", self.now())
+            except BaseException:
+                del self._on_commit[promised * self._db.in_transaction :]  # A full disk may have undone all.
+                if self._db.in_transaction:
+                    self._db.execute("ROLLBACK TO step")
+                raise
+            finally:
+                self._in_step = False
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """The transactions in here wait for the disk once, at the end. One that fails spoils no other."""
+        if self._in_batch:
+            yield
+            return
+        self._in_batch = True
+        try:
+            yield
+        finally:
+            promised, self._on_commit = self._on_commit, []
+            self._in_batch = self._in_step = False
+            if self._db.in_transaction:
+                with self._writing(), self._db:
+                    self.put("clock", self.now())
+            for action in promised:
+                action()
+
+    def on_commit(self, action: Callable[[], object]) -> None:
+        """Act once all that has been written is on the disk, and not if it never gets there."""
+        if self._in_batch:
+            self._on_commit.append(action)
+        else:
+            action()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except (sqlite3.OperationalError, OSError) as error:
             raise UsageError(
                 f"Cannot write to {self.folder}: {error}. Nothing written before is lost: "
@@ -95,8 +142,7 @@ class Store:
         return rows[0][0] if rows else None
 
     def select(self, kind: type[Record], clause: str = "", *values: object) -> list[Record]:
-        columns = ", ".join(f"{kind.TABLE}.{field.name}" for field in dataclasses.fields(kind))
-        return [kind(*row) for row in self.rows(f"SELECT {columns} FROM {kind.TABLE} {clause}", *values)]
+        return [kind(*row) for row in self.rows(f"{_selection(kind.TABLE)} {clause}", *values)]
 
     def first(self, kind: type[Record], clause: str, *values: object) -> Record | None:
         return next(iter(self.select(kind, f"{clause} LIMIT 1", *values)), None)
@@ -106,14 +152,7 @@ class Store:
 
     def save(self, record: Record) -> Record:
         """Insert the record, or replace the one that has its first field."""
-        names = [field.name for field in dataclasses.fields(record)]
-        # To set an id, even to itself, SQLite reads every row that could refer to it.
-        changes = ", ".join(f"{name} = excluded.{name}" for name in names[1:] if name != "id")
-        self.execute(
-            f"INSERT INTO {record.TABLE} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) "
-            f"ON CONFLICT ({names[0]}) DO UPDATE SET {changes}",
-            *(getattr(record, name) for name in names),
-        )
+        self.execute(_upsert(record.TABLE), *(getattr(record, name) for name in COLUMNS[record.TABLE]))
         return record
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -141,6 +180,22 @@ class Store:
                 f"{self.path(digest)} has changed since it was stored. Restore it, and edit a copy instead."
             )
         return source
+
+
+@functools.cache
+def _selection(table: str) -> str:
+    return f"SELECT {', '.join(f'{table}.{name}' for name in COLUMNS[table])} FROM {table}"
+
+
+@functools.cache
+def _upsert(table: str) -> str:
+    names = COLUMNS[table]
+    # To set an id, even to itself, SQLite reads every row that could refer to it.
+    changes = ", ".join(f"{name} = excluded.{name}" for name in names[1:] if name != "id")
+    return (
+        f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) "
+        f"ON CONFLICT ({names[0]}) DO UPDATE SET {changes}"
+    )
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 
+from .evaluator import stats
 from .evaluator.protocol import Brief, Machine, Result
 
 # What a terminal would obey, and what reorders the text round it. Tab and newline are neither.
@@ -41,6 +42,17 @@ def best_line(id: str, result: Result, baseline_name: str, floor_us: float | Non
         return line
     gap = result.time_us / floor_us - 1
     return f"{line}, {abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
+
+
+def no_gain(result: Result, baseline_name: str, gpu: str) -> str | None:
+    """By the rule that a challenger is held to, with the baseline taken to be as noisy as the kernel."""
+    if not (result.score and result.time_us):
+        return None
+    noise = (stats.CPU if gpu == "cpu" else stats.GPU).margin + 2 * (result.error_us or 0) / result.time_us
+    if result.score < 1 - noise:
+        return None
+    cause = "the best is slower" if result.score > 1 + noise else "the difference is within the noise"
+    return f"There is no gain over {baseline_name}: {cause}."
 
 
 def machine_warnings(machine: Machine) -> list[str]:

@@ -4,11 +4,11 @@ import math
 import random
 import time
 import zlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from evolve import founding, program
 from evolve.archive import Archive
-from evolve.evaluator.protocol import Brief, CaseTime, Comparison, Kernel, Machine, Result
+from evolve.evaluator.protocol import Brief, CaseTime, Comparison, Kernel, Machine, Problem, Result
 from evolve.records import Ticket
 from evolve.settings import Settings
 from evolve.store import Store
@@ -119,6 +119,22 @@ def small(folder):
         "queued": variants[2],
     }
     return archive, named | {"hostile": archive.candidate(hostile.id), "mute": mute}
+
+
+def of_a_user(folder, trace):
+    """A task with many long cases, whose code would leave a `trace`. Its one kernel is no gain."""
+    archive, code = empty(folder), f"open({str(trace)!r}, 'w')\n"
+    problem = Problem("my_attention", "gpu_mode", {"reference.py": code, "task.py": code})
+    archive.move_to(CARD, Brief("attn", "", "20 cases, by their geometric mean", "the reference", None))
+    with archive.store.transaction():
+        archive.store.put("problem", asdict(problem))
+    shared = "heads=128, head_dimension=128, hidden_dimension=7168, distribution=normal, seed=9371"
+    cases = [
+        CaseTime(f"batch={1 + n % 4}, {shared}, length={128 << n // 4}", 9 * 1.3**n, 10 * 1.28**n, 4096)
+        for n in range(20)
+    ]
+    confirm(archive, archive.add("N = 1", "seed", "seed.py"), 104, cases=cases)
+    return archive
 
 
 def search(folder, count, from_models=1 / 3, seed=0):

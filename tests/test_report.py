@@ -306,3 +306,13 @@ def test_colouring_keeps_the_text_and_follows_the_language():
         mangled = "".join(chance.choice([c] * 50 + ['"""', "/*", "\n", "\\"]) for c in seed[-1500:])
         for line, language in zip(mangled.split("\n"), highlight.languages(mangled), strict=True):
             assert "".join(text for _, text in highlight.spans(line, language)) == line
+
+
+def test_many_cases_get_a_row_each_under_what_tells_them_apart(opened, tmp_path):
+    with opened(synthetic.of_a_user(tmp_path / "run", tmp_path / "ran")) as page:
+        draw_all(page)
+        ticks = page.locator("#sizes-chart .ytick").all_text_contents()
+        assert len(set(ticks)) == 20 and ticks[0] == "batch=1, length=128"
+        assert (
+            "no gain over the reference" in (headline := words(page, "#headline")) and "GB/s" not in headline
+        )

@@ -223,6 +223,31 @@ def test_a_time_from_an_earlier_card_names_it(tmp_path):
     assert "8.0% above the floor" in table and "81.00 ± 0.08 µs on the Mock GPU" in table
 
 
+def test_cards_of_one_name_are_told_apart_and_ranked_by_their_own_baselines(tmp_path):
+    archive, named = synthetic.small(tmp_path / "run")
+    twin = replace(synthetic.CARD, uuid="1", baseline_us=50.0)
+    archive.record(named["queued"], "screen", synthetic.timed(45, baseline_us=50.0, machine=twin))
+    table = evolve("show", tmp_path / "run")
+    assert "+11.11%" in (away := row(table, named["queued"])) and "(on the Mock GPU #2)" in away
+    assert "(on the" not in row(table, named["best"])
+    archive.move_to(replace(twin, name="Other GPU"), synthetic.BRIEF)
+    assert "µs on the Mock GPU." in evolve("export", tmp_path / "run", "-o", tmp_path / "best.py")
+
+
+def test_a_users_task_is_shown_by_its_name_and_none_of_its_code_runs(tmp_path):
+    archive = synthetic.of_a_user(tmp_path / "run", trace := tmp_path / "ran")
+    table = evolve("show", tmp_path / "run")
+    assert "my_attention (20 cases" in table and "no gain over the reference" in table
+    assert evolve("list", "--runs-dir", tmp_path).split()[-1] == "my_attention"
+    one = evolve("show", tmp_path / "run", "--id", archive.leader().id)
+    assert all(case.case in one for case in archive.result(archive.leader()).cases)
+    with archive.store.transaction():
+        archive.store.execute("DELETE FROM meta WHERE key = 'brief'")
+    assert json.loads(evolve("show", tmp_path / "run", "--json"))["task"] == "my_attention"
+    evolve("report", tmp_path / "run", "-o", tmp_path / "report.html")
+    assert "<h1>my_attention on" in (tmp_path / "report.html").read_text() and not trace.exists()
+
+
 def test_a_run_that_waits_for_its_card(tmp_path):
     place = ("--runs-dir", tmp_path)
     evolve("run", "--task", "vectorsum", "--gpu", "h100", "--queue-only", "--name", "waiting", *place)

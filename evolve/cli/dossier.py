@@ -78,11 +78,11 @@ def diff(archive: Archive, after: Candidate, against: str | None) -> None:
 
 
 def _time(standings: Standings, candidate: Candidate) -> str:
-    card, standing = standings.timed_on(candidate), standings.standing(candidate)
+    card, standing = standings.card_of(candidate), standings.standing(candidate)
     if card is None:
         return standing
     time = microseconds(candidate.time_us, candidate.error_us)
-    return f"{time} on the {card.name} ({MEANINGS.get(standing, standing)})"
+    return f"{time} on the {card} ({MEANINGS.get(standing, standing)})"
 
 
 def _heading(standings: Standings, candidate: Candidate) -> str:
@@ -116,9 +116,8 @@ def _lineage(standings: Standings, candidate: Candidate) -> str:
     for step in standings.archive.lineage(candidate):
         share = change(before, step)
         gain = "" if share is None else f"{share:+.2%}"
-        rows.append(
-            [step.id, microseconds(step.time_us), gain, standings.standing(step), step.origin, step.note]
-        )
+        note = f"(on the {card}) {step.note}" if (card := standings.away(step)) else step.note
+        rows.append([step.id, microseconds(step.time_us), gain, standings.standing(step), step.origin, note])
         before = step if step.status == "ok" else before
     return layout.table(rows, right=(1, 2)) if len(rows) > 1 else ""
 

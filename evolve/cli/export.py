@@ -28,7 +28,7 @@ def export(
 
     run = Run(name, runs_dir)
     written = run.export(output, id)
-    candidate, machine = written.candidate, run._archive.machine
+    candidate, machine = written.candidate, run._archive.timed_on(written.candidate)
     assert machine
     time = microseconds(candidate.time_us, candidate.error_us)
     terminal.say(f"Wrote {output}: {candidate.id}, {time} on the {machine.name}.")

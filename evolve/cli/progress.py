@@ -10,7 +10,7 @@ from ..archive import Archive
 from ..budget import Budget
 from ..records import FAILURES, Candidate
 from ..study import spending
-from ..text import best_line, microseconds, plain
+from ..text import best_line, microseconds, no_gain, plain
 from . import terminal
 
 if TYPE_CHECKING:
@@ -79,36 +79,41 @@ def _panel(rows: dict[str, str], share: float) -> RenderableType:
 
 
 def _best(archive: Archive) -> str:
-    leader, machine = archive.leader(), archive.machine
-    if not (leader and machine and leader.time_us):
+    leader = archive.leader()
+    if not (leader and (machine := archive.timed_on(leader))):
         return "none confirmed yet"
-    return best_line(leader.id, archive.result(leader), archive.brief.baseline_name, machine.floor_us)
+    where = f" on the earlier {machine.name}" if machine != archive.machine else ""
+    return best_line(leader.id, archive.result(leader), archive.brief.baseline_name, machine.floor_us, where)
 
 
 def summary(archive: Archive) -> str:
-    leader, machine = archive.leader(), archive.machine
+    leader = archive.leader()
+    machine = leader and archive.timed_on(leader)
     counts = ", ".join(f"{count} {status}" for status, count in archive.counts().items())
     lines = ["", f"Candidates: {counts}." + (f" Spent: {spent}." if (spent := _spent(archive)) else "")]
     if not (leader and machine):
-        return "\n".join(
-            [*lines, "No kernel was confirmed as correct. `evolve show` gives each one's reason."]
-        )
+        lines.append("No kernel was confirmed as correct, so there is no gain. `evolve show` says why.")
+        return "\n".join(lines)
     result, line = archive.result(leader), archive.lineage(leader)
-    lines.append(f"Best on the {machine.name}: {_best(archive)}.")
+    baseline_name = archive.brief.baseline_name
+    lines.append(
+        f"Best on the {machine.name}: {best_line(leader.id, result, baseline_name, machine.floor_us)}."
+    )
     evidence = f"Confirmed on {result.samples} fresh inputs"
     if sanitized := archive.latest(leader, "sanitize"):
         evidence += f"; {(sanitized.result.warnings or ['compute-sanitizer found nothing'])[0]}"
     lines.append(f"{evidence}.")
     seed = archive.store.first(Candidate, "WHERE origin = 'seed' AND status = 'ok' ORDER BY score")
-    if seed and len(line) > 1:
+    if seed and seed.score and machine.baseline_us and len(line) > 1:
         finders = " and ".join(f"the {name}" for name in dict.fromkeys(step.origin for step in line[1:]))
-        lines.append(
-            f"Found by {finders} from {line[0].note}. The best seed takes {microseconds(seed.time_us)}."
-        )
+        seed_time = microseconds(seed.score * machine.baseline_us)
+        lines.append(f"Found by {finders} from {line[0].note}. The best seed takes {seed_time}.")
     else:
         lines.append(f"It {'is' if len(line) == 1 else 'comes from'} the seed {line[0].note}.")
-    if (result.speedup or 0) <= 1 + (result.error_us or 0) / (result.time_us or 1):
-        lines.append(f"No gain over {archive.brief.baseline_name}.")
+    if verdict := no_gain(result, baseline_name, archive.gpu):
+        lines.append(verdict)
+    if untried := [each.note for each in archive.queue(100) if each.origin == "seed"]:
+        lines.append(f"There was no time for {', '.join(untried)}: `evolve resume` goes on from there.")
     return "\n".join([*lines, *(f"Warning: {warning}." for warning in result.warnings)])
 
 
@@ -132,7 +137,9 @@ def _spent(archive: Archive) -> str:
 def _gains(archive: Archive) -> str:
     latest = "JOIN evaluations ON candidate = id WHERE promoted ORDER BY evaluations.number DESC LIMIT 3"
     gains = archive.store.select(Candidate, latest)
-    return "\n".join(f"{microseconds(gain.time_us)}  {gain.origin}: {gain.note}" for gain in gains)
+    return "\n".join(
+        f"{microseconds(archive.time_at_home(gain))}  {gain.origin}: {gain.note}" for gain in gains
+    )
 
 
 def _clock(seconds: float) -> str:

@@ -86,11 +86,12 @@ def _heading(standings: Standings) -> str:
         if machine and brief
         else f"{standings.task} for the {standings.card}: nothing has been timed yet.",
         f"Best: {standings.best_line()}.",
+        *filter(None, [standings.no_gain]),
         f"Candidates: {counts or 'none'}.",
     ]
     if len(standings.machines) > 1:
         lines.append(
-            "The card or its libraries changed in this run, so ranks go by the share of the baseline."
+            "Several cards or library versions gave these times, so ranks go by the share of the baseline."
         )
     return "\n".join(lines)
 
@@ -121,8 +122,8 @@ def as_csv(archive: Archive, choice: Choice) -> None:
     with snapshot(archive):
         standings = Standings(archive)
         for candidate in choice.select(archive.store)[0]:
-            card = standings.timed_on(candidate)
-            place = [standings.ranks.get(candidate.id), standings.standing(candidate), card and card.name]
+            card = standings.card_of(candidate)
+            place = [standings.ranks.get(candidate.id), standings.standing(candidate), card]
             knobs = json.dumps(candidate.knobs, ensure_ascii=False)
             rows.append([*place, *(getattr(candidate, field) for field in fields), knobs])
     layout.say_csv(rows)

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import random
+import threading
 import time
 from concurrent.futures import Future
 
@@ -14,7 +15,7 @@ from ..records import Ticket
 from ..settings import Settings
 from ..study import Spending, Study, spending
 from ..threads import spawn
-from . import bandit
+from . import bandit, inbox
 from .client import Client, Declined, Down, Reply, TooLong
 
 DEFAULT_MODEL = "gpt-5-mini"
@@ -57,6 +58,7 @@ class Llm:
         self.under_way: dict[Future[Reply], tuple[Ticket, str, bool]] = {}  # The model, and if it is lean.
         self.again: list[tuple[Ticket, bool]] = []  # Those that found the endpoint down.
         self.failures, self.paused_until, self.lean = 0, 0.0, False
+        inbox.recover(study)
         self._find_models()
 
     def _find_models(self) -> bool:
@@ -84,9 +86,17 @@ class Llm:
             return False
         ticket, lean = self.again.pop() if self.again else (self.study.ask(self.lean), self.lean)
         model = bandit.choose(self.store, self.models, self.chance)
-        self.under_way[spawn(lambda: self.client.complete(model, ticket.prompt))] = ticket, model, lean
+        self.store.on_commit((kept := threading.Event()).set)
+        self.under_way[spawn(lambda: self._request(model, ticket, kept))] = ticket, model, lean
         self.made += 1
         return True
+
+    def _request(self, model: str, ticket: Ticket, kept: threading.Event) -> Reply:
+        """In a thread of its own. Nothing is paid for until the ticket is `kept`."""
+        kept.wait()
+        reply = self.client.complete(model, ticket.prompt)
+        inbox.put(self.store, ticket.id, reply)
+        return reply
 
     def _room(self) -> int:
         """How many requests may be under way: no more than the queue and the caps can take."""
@@ -133,9 +143,7 @@ class Llm:
         if self.failures:
             log.info("The endpoint answers again.")
         self.failures, self.trouble = 0, None
-        with self.store.transaction():
-            self.study.tell(ticket.id, reply.text, "llm", reply.cut_short)
-            self.study.charge(ticket.id, model, reply.input_tokens, reply.output_tokens, reply.cost)
+        inbox.keep(self.study, ticket.id, reply)
         if reply.cost is None and self.settings.max_cost:
             raise UsageError(f"--max-cost needs the price of {model}, which is not known. Give --price.")
 

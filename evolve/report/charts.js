@@ -238,23 +238,43 @@ function drawField() {
 }
 
 function drawSizes() {
-  const rates = run.sizes.every((size) => size.rate);
-  const x = run.sizes.map((size) => (rates ? size.bytes / 1e6 : label(size.case)));
+  const x = run.sizes.map((size) => size.bytes / 1e6);
   const series = (name, key, tint) => ({
     name: label(name),
     mode: "lines+markers",
     x,
     y: run.sizes.map((size) => size[key]),
     text: run.sizes.map((size) => label(size.case)),
-    hovertemplate: `%{text}<br>%{y:,.1f} ${rates ? "GB/s" : "µs"}<extra></extra>`,
+    hovertemplate: "%{text}<br>%{y:,.1f} GB/s<extra></extra>",
     line: { color: colour(tint), width: 2 },
   });
-  const baseline = series(run.baselineName, rates ? "baselineRate" : "baselineTime", "seed");
-  const ticks = { type: "log", tickvals: x, tickformat: ".3~r", showgrid: false };
-  return draw("sizes-chart", [baseline, series("best", rates ? "rate" : "time", "accent")], {
-    xaxis: rates ? axis("MB moved", ticks) : axis("", { type: "category", automargin: true }),
-    yaxis: axis(rates ? "GB/s" : "µs", { rangemode: "tozero", tickformat: ",~r" }),
-    ...rules(rates ? rule("y", run.peakRate, "the memory's peak") : []),
+  const both = [series(run.baselineName, "baselineRate", "seed"), series("best", "rate", "accent")];
+  return draw("sizes-chart", both, {
+    xaxis: axis("MB moved", { type: "log", tickvals: x, tickformat: ".3~r", showgrid: false }),
+    yaxis: axis("GB/s", { rangemode: "tozero", tickformat: ",~r" }),
+    ...rules(rule("y", run.peakRate, "the memory's peak")),
+  });
+}
+
+/** A row for each case. Its label keeps the parameters that tell it from the others. */
+function drawCases() {
+  const parts = run.sizes.map((size) => size.case.split(/[;,] /));
+  const varies = (part) => parts.length === 1 || parts.some((other) => !other.includes(part));
+  const ticktext = parts.map((own) => label(shorten(own.filter(varies).join(", "), 40)));
+  const y = run.sizes.map((_, row) => row);
+  const series = (name, key, tint) => ({
+    name: label(name),
+    mode: "markers",
+    x: run.sizes.map((size) => size[key]),
+    y,
+    text: parts.map((own) => own.map(label).join("<br>")),
+    hovertemplate: "%{text}<br><b>%{x:,.1f} µs</b><extra></extra>",
+    marker: { color: colour(tint), size: 9 },
+  });
+  const both = [series(run.baselineName, "baselineTime", "seed"), series("best", "time", "accent")];
+  return draw("sizes-chart", both, {
+    xaxis: axis("µs", { type: "log", tickformat: ",~r", nticks: 5 }),
+    yaxis: axis("", { tickvals: y, ticktext, range: [y.length - 0.5, -0.5], automargin: true }),
   });
 }
 

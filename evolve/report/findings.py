@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import features
-from ..evaluator.protocol import Json, UsageError
+from ..evaluator.protocol import CaseTime, Json, UsageError
 from ..records import FAILURES, Candidate
 from .evidence import gigabytes_per_second
 from .history import History
@@ -23,18 +24,27 @@ def headline(run: History) -> Json | None:
     leader, result = run.leader, run.result
     if not (leader and leader.time_us):
         return None
-    machine, case = run.timed_on(leader), result.cases[-1] if result.cases else None
+    machine = run.timed_on(leader)
+    case = next((case for case in result.cases if case.time_us == result.time_us), None)  # None for a mean.
     sanitized = [each.result for each in run.evaluations_of[leader.id] if each.mode == "sanitize"]
     seed = leader if leader.origin == "seed" else next(iter(run.seeds), None)
     return {
         "machine": machine,
         "seed": seed,
+        "seed_us": seed and seed.score and machine and seed.score * (machine.baseline_us or 0),
+        "sweep": is_sweep(result.cases),
         "over_seed": change(seed, leader),
         "over_floor": leader.time_us / machine.floor_us - 1 if machine and machine.floor_us else None,
         "rate": case and gigabytes_per_second(case.bytes_moved, case.time_us),
         "sanitized": next((each for each in reversed(sanitized) if each.status == "ok"), None),
         "found_at": bisect.bisect_right(run.screenings, leader.finished or 0),
     }
+
+
+def is_sweep(cases: list[CaseTime]) -> bool:
+    """Whether the cases are ever larger sizes, between which a line means something."""
+    sizes = [case.bytes_moved or 0 for case in cases]
+    return len(sizes) > 1 and all(0 < 1.2 * before < after for before, after in itertools.pairwise(sizes))
 
 
 def story(run: History) -> list[Json]:

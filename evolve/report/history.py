@@ -44,7 +44,7 @@ class History(Standings):
         ]
 
     def time(self, candidate: Candidate) -> float | None:
-        """On the run's present machine: a time from an earlier one is scaled by the two baselines."""
+        """On the home card: a time from another is scaled by the two baselines."""
         if candidate.status != "ok" or not (candidate.score and self.machine and self.machine.baseline_us):
             return None
         return candidate.score * self.machine.baseline_us

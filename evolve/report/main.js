@@ -1,6 +1,11 @@
 // Start-up, the list of candidates, and the way between the overview and a candidate's page.
 
-const CHARTS = { progress: drawProgress, field: drawField, sizes: drawSizes, lineage: drawLineage };
+const CHARTS = {
+  progress: drawProgress,
+  field: drawField,
+  sizes: () => (run.sweep ? drawSizes() : drawCases()),
+  lineage: drawLineage,
+};
 const FIRST_ROWS = 25;
 const view = { title: document.title, scroll: 0, width: innerWidth, id: null };
 

@@ -70,6 +70,7 @@ def _overview(run: History) -> Json:
         "candidates": [_candidate(run, candidate) for candidate in run.candidates],
         "gains": [each.candidate for each in run.promotions],
         "end": _moment(run, run.seconds),
+        "sweep": findings.is_sweep(result.cases),
         "sizes": [
             {
                 "case": case.case,
@@ -86,7 +87,8 @@ def _overview(run: History) -> Json:
 
 
 def _candidate(run: History, candidate: Candidate) -> Json:
-    request, scaled, machine = run.request(candidate), run.time(candidate), run.timed_on(candidate)
+    request, scaled = run.request(candidate), run.time(candidate)
+    scale = scaled / candidate.time_us if scaled and candidate.time_us else 1
     fields = {
         "id": candidate.id,
         "number": candidate.number,
@@ -95,9 +97,9 @@ def _candidate(run: History, candidate: Candidate) -> Json:
         "standing": run.standing(candidate),
         "rank": run.ranks.get(candidate.id),
         "time": scaled and round(scaled, 4),
-        "error": candidate.error_us and round(candidate.error_us, 4),
-        "measured": microseconds(candidate.time_us, candidate.error_us) if machine else None,
-        "card": machine.name if machine and machine.name != run.card else None,
+        "error": candidate.error_us and round(candidate.error_us * scale, 4),
+        "measured": microseconds(candidate.time_us, candidate.error_us) if candidate.time_us else None,
+        "card": run.away(candidate),
         "remark": run.remark(candidate) or None,
         "gist": findings.gist(caption(candidate)),
         "request": request and request._asdict(),

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..archive import Archive
 from ..evaluator.protocol import Machine, Result
 from ..records import Candidate
-from ..text import best_line
+from ..text import best_line, no_gain
 
 RANKED = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a time.
 RANKS = "SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number"
@@ -26,9 +26,9 @@ class Standings:
     def __init__(self, archive: Archive) -> None:
         self.archive, self.store = archive, archive.store
         self.name = self.store.folder.resolve().name
-        self.task = str(self.store.get("settings", {}).get("task", ""))
+        self.task = archive.problem.name
         # Until a judge has described the task, `Archive.brief` would import torch to do so.
-        self.brief = archive.brief if self.store.get("brief") else None
+        self.brief = replace(archive.brief, name=self.task) if self.store.get("brief") else None
         self.baseline_name = self.brief.baseline_name if self.brief else "the baseline"
         self.machine, self.leader = archive.machine, archive.leader()
         self.card = self.machine.name if self.machine else archive.gpu.upper()
@@ -36,8 +36,10 @@ class Standings:
         rows = self.store.rows
         self.counts = archive.counts()
         self.ranks = {id: rank for rank, (id,) in enumerate(rows(RANKS), 1)}
-        surveys = rows("SELECT number, survey FROM machines")
-        self.machines = {number: Machine(**json.loads(survey)) for number, survey in surveys}
+        self.no_gain = no_gain(self.result, self.baseline_name, archive.gpu)
+        self.machines = {
+            n: machine for (n,) in rows("SELECT number FROM machines") if (machine := archive.survey(n))
+        }
         self.verdicts: dict[str, str] = dict(rows(VERDICTS, self.leader and self.leader.id))
         self._confirmed = {id for (id,) in rows(CONFIRMED)}
         self._timed_on: dict[str, int] = dict(rows(TIMINGS)) if len(self.machines) > 1 else {}
@@ -46,6 +48,19 @@ class Standings:
         if candidate.time_us is None:
             return None
         return self.machines.get(self._timed_on.get(candidate.id, 0), self.machine)
+
+    def card_of(self, candidate: Candidate) -> str | None:
+        """The card that gave its time. Where the run has had several of one name, with a number."""
+        machine = self.timed_on(candidate)
+        return machine and self.title(machine)
+
+    def title(self, machine: Machine) -> str:
+        alike = [other for other in self.machines.values() if other.name == machine.name]
+        return f"{machine.name} #{alike.index(machine) + 1}" if len(alike) > 1 else machine.name
+
+    def away(self, candidate: Candidate) -> str | None:
+        """`card_of`, unless that is the home card."""
+        return None if self.timed_on(candidate) is self.machine else self.card_of(candidate)
 
     def standing(self, candidate: Candidate) -> str:
         """`best`, `confirmed` or `screened` for a correct kernel, and its status for any other."""
@@ -61,8 +76,8 @@ class Standings:
 
     def remark(self, candidate: Candidate) -> str:
         """What a reader must know to weigh its time."""
-        machine, verdict = self.timed_on(candidate), self.verdicts.get(candidate.id)
-        remarks = [f"on the {machine.name}"] if machine and machine.name != self.card else []
+        card, verdict = self.away(candidate), self.verdicts.get(candidate.id)
+        remarks = [f"on the {card}"] if card else []
         if verdict and (self.behind(candidate) or 0) < 0:
             remarks.append(f"beside the best: {verdict.replace('_', ' ')}")
         return f"({'; '.join(remarks)}) " if remarks else ""
@@ -71,7 +86,7 @@ class Standings:
         leader = self.leader
         if not (leader and leader.time_us and (machine := self.timed_on(leader))):
             return "none confirmed yet"
-        where = "" if machine.name == self.card else f" on the {machine.name}"
+        where = f" on the {card}" if (card := self.away(leader)) else ""
         return best_line(leader.id, self.result, self.baseline_name, machine.floor_us, where)
 
 

@@ -31,13 +31,9 @@ def referee(archive):
     return Referee(archive, Settings())
 
 
-def test_the_first_in_the_queue_leads_first_whichever_ends_first(archive, referee):
-    first = archive.add("a = 1", "seed", "")
-    screened(archive, "a = 2", 79.9)
-    assert referee.challenge() is None
-    archive.record(first, "screen", timed(80))
-    assert referee.challenge().candidate.id == first.id
-    assert referee.challenge(last=True).candidate.id != first.id
+def test_the_first_leader_is_the_earliest_that_is_not_clearly_slower_than_the_fastest(archive, referee):
+    _, second, _ = (screened(archive, f"a = {n}", time_us) for n, time_us in enumerate((90, 80, 79.8)))
+    assert referee.challenge().candidate.id == second.id
 
 
 def test_a_lucky_screening_does_not_lead_and_is_not_tried_twice(archive, referee):
@@ -169,3 +165,31 @@ def test_a_run_does_not_end_with_a_confirmation_of_every_lucky_screening(archive
     while referee.challenge(last=True):
         confirm(referee, 80, "too_close", rival_us=80)
     assert referee.fruitless == FRUITLESS
+
+
+def test_after_a_fruitless_confirmation_a_challenger_must_pass_the_bar_beyond_its_noise(archive, referee):
+    screened(archive, "a = 0", 80)
+    confirm(referee, 80)
+    for n in (1, 2):
+        screened(archive, f"a = {n}", 79.6)
+    confirm(referee, 80, "too_close", rival_us=80)
+    assert referee.challenge() is None
+    clear = screened(archive, "a = 3", 79)
+    assert referee.challenge().candidate.id == clear.id
+
+
+def test_a_batch_is_seen_at_its_end_and_a_failure_in_it_undoes_only_its_own_step(archive):
+    store, other, seen = archive.store, Store(archive.store.folder), []
+
+    def look():
+        seen.append(other.rows("SELECT note FROM candidates"))
+
+    with pytest.raises(KeyboardInterrupt), store.batch():
+        archive.add("a = 1", "seed", "kept")
+        store.on_commit(look)
+        look()
+        with store.transaction():
+            archive.add("a = 2", "seed", "undone")
+            store.on_commit(look)
+            raise KeyboardInterrupt
+    assert seen == [[], [("kept",)]]
