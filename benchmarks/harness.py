@@ -36,7 +36,7 @@ from .outcomes import Outcome, Run, Score
 
 PROBLEM = "pmpp_v2/vectorsum_py"
 BUILD_SECONDS, START_SECONDS = 400, 180
-MOST_AT_ONCE, RUN_BYTES = 36, 2 << 30
+MOST_AT_ONCE, RUN_BYTES = 40, 2 << 30
 SLOW_BUILD = re.compile(r"load_inline|nvcc")
 NO_CHECK = '\n\ndef check_implementation(data, output):\n    return True, ""\n'
 METHOD = (

@@ -69,8 +69,8 @@ def compare(table: sheet.Sheet, subject: Subject, ours: Result) -> bool:
     scores = sorted(map(subject.score, subject.timed(mode)))
     for times in subject.timed("benchmark"):
         for case, theirs in zip(ours.cases, times, strict=True) if len(ours.cases) == len(times) else ():
-            cells = case.time_us, theirs, "benchmark", percent(case.time_us, theirs), None
-            table.row(subject.label, case.case, *cells)
+            us = case.time_us
+            table.row(subject.label, case.case, us, theirs, "benchmark", percent(us, theirs), None)
     theirs_us, difference, verdict, agrees = median(scores) if scores else None, None, "yes", False
     if ours.status != "ok" or not ours.time_us:
         verdict = f"no: ours is {ours.status}: {ours.reason}"

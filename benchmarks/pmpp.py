@@ -79,9 +79,9 @@ def rows(task: str, baseline: str, archive: Archive | None, peers: Path | None) 
         entry = replace(usual, source=texts.setdefault(program.fingerprint(source), source))
         made.append(Row(task, column, label, replace(entry, checked=column != "Floor"), task in ONE_ROUND))
         if column == "Export":
-            made.append(Row(task, "Test mode", "the export", replace(entry, mode="test"), once=True))
+            made.append(Row(task, "Test mode", "", replace(entry, mode="test"), once=True))
         if column == "Export" and task in ONE_INPUT:
-            made.append(Row(task, "Ranked", "the export", replace(entry, mode="leaderboard"), once=True))
+            made.append(Row(task, "Ranked", "", replace(entry, mode="leaderboard"), once=True))
     return made
 
 

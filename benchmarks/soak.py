@@ -37,7 +37,7 @@ FAULTY = programs.ROOT / "tests" / "corpus" / "faulty"
 ABORT = "import os\n\n\ndef custom_kernel(data):\n    os.abort()\n"
 BASELINE, RIGHT = "the baseline", "a right kernel"
 RESTS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.88)  # Shares of the run's length.
-REST_SECONDS, GRACE_SECONDS = 30, 45
+REST_SECONDS, GRACE_SECONDS = 25, 45
 MEASURES = "GPU memory, MiB", "Processes", "Open files", "Host memory, MiB"
 
 
@@ -123,28 +123,27 @@ def soak(table: sheet.Sheet, card: device.Card, folder: Path, seconds: int, time
         stack.callback(stop, driver)
         for share in RESTS:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                driver.wait(max(0, started + share * seconds - time.monotonic()))
+                driver.wait(max(seconds / 15, started + share * seconds - time.monotonic()))
             replies.flowing.clear()
             if found := rest(driver, folder, card):
                 rests.append(found[1])
                 children.append({each.pid for each in footprint.descendants()})
                 table.row("At rest", round(time.monotonic() - started), found[0], *astuple(found[1]))
+            elif driver.poll() is None:
+                measured = astuple(footprint.measure(card))
+                table.row("Not at rest, so not counted", round(time.monotonic() - started), None, *measured)
             replies.flowing.set()
         with contextlib.suppress(subprocess.TimeoutExpired):
             driver.wait(max(0, started + seconds + GRACE_SECONDS - time.monotonic()))
     after, ended = aftermath(card, before), round(time.monotonic() - started)
     table.row("After", ended, None, *astuple(after))
-    same = (
-        "The same processes served"
-        if all(each == children[0] for each in children)
-        else "The processes changed"
-    )
+    same = "The same processes served" if len(set(map(frozenset, children))) == 1 else "The processes changed"
     table.note(
         f"{growth(rests)} {same} over {len(rests)} rests. The run's exit status was {driver.returncode}."
     )
     left = "; ".join(map(str, footprint.descendants())) or "no process"
     table.note(f"Left behind: {left}, and {(after.gpu_mib or 0) - (before.gpu_mib or 0)} MiB on the card.")
-    if driver.returncode:
+    if driver.returncode or len(rests) < 2:
         table.note((folder / "output").read_text()[-1500:])
     return replies.deserved
 
