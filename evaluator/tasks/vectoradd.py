@@ -1,0 +1,55 @@
+"""The sum of two float16 matrices: GPU MODE's `vectoradd_v2`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..closeness import difference
+from ..task import Case, Task
+
+
+class VectorAdd(Task):
+    name = "vectoradd"
+    leaderboard = "vectoradd_v2"
+    description = """\
+Add two matrices. `custom_kernel((a, b, out))` gets three contiguous float16 tensors of shape (size, size),
+for any size from 1 up. `a` and `b` are standard normal, and `out` is uninitialised. It returns `a + b` as
+float16, in `out` or a new tensor. Every element must equal the correctly rounded sum."""
+    baseline = """\
+import torch
+
+
+def custom_kernel(data):
+    a, b, out = data
+    return torch.add(a, b, out=out)
+"""
+    baseline_name = "torch.add"
+    outputs = (2,)
+
+    def tests(self) -> list[Case]:
+        large = 3001 if self.device.type == "cuda" else 601
+        return [{"size": size} for size in (127, 128, 129, 256, 512, 1, large, 3)]
+
+    def benchmarks(self) -> list[Case]:
+        sizes = (1024, 2048, 4096, 8192, 16384) if self.device.type == "cuda" else (256, 512)
+        return [{"size": size} for size in sizes]
+
+    def generate(self, case: Case, seed: int) -> tuple[torch.Tensor, ...]:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        out = torch.empty(case["size"], case["size"], dtype=torch.float16, device=self.device)
+        a, b = (torch.empty_like(out).normal_(generator=generator) for _ in range(2))
+        return a, b, out
+
+    def reference(self, data: Any) -> torch.Tensor:
+        return torch.add(data[0], data[1])
+
+    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
+        return difference(output, expected)  # The official 1e-5 is less than one step of float16.
+
+    def traffic(self, case: Case) -> tuple[int, int]:
+        return 4 * case["size"] ** 2, 2 * case["size"] ** 2
+
+
+TASK = VectorAdd

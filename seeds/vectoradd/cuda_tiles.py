@@ -1,0 +1,99 @@
+"""Each block adds one tile in registers, 16 bytes at a time, under a cache policy for each direction."""
+
+import ctypes
+import json
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+
+def checked(error, *values):
+    if error:
+        raise RuntimeError(error.name)
+    return values[0] if values else None
+
+
+def build(source, name, shared=0, **defines):
+    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints)."""
+    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
+    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
+    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
+    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
+        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+        nvrtc.nvrtcGetProgramLog(program, log)
+        raise RuntimeError(log.decode().rstrip("\0"))
+    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
+    if shared:
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(*driver.cuFuncSetAttribute(function, limit, shared))
+
+    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
+        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
+        packed = (values, (ctypes.c_longlong,) * len(values))
+        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
+
+    return launch
+
+
+# EVOLVE-BLOCK-START
+THREADS = 256  # knob: 256, 512, 1024
+LOADS = 1  # knob: 1, 2
+WINDOW_KB = 256  # knob: 48, 256
+LOAD = ""  # knob: "", ".cs", ".nc.L1::no_allocate"
+STORE = ""  # knob: "", ".cs"
+
+SOURCE = r"""
+__device__ __forceinline__ uint4 load(const unsigned short* p) {
+    uint4 v;
+    asm volatile("ld.global" LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    return v;
+}
+
+__device__ __forceinline__ unsigned add(unsigned a, unsigned b) {  // Two halves at once.
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ __forceinline__ void store_sum(unsigned short* p, uint4 a, uint4 b) {
+    asm volatile("st.global" STORE ".v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p),
+                 "r"(add(a.x, b.x)), "r"(add(a.y, b.y)), "r"(add(a.z, b.z)), "r"(add(a.w, b.w)));
+}
+
+constexpr int TILE = THREADS * LOADS * 8;
+extern "C" __global__ void __launch_bounds__(THREADS)
+add_tiles(const unsigned short* a, const unsigned short* b, unsigned short* out, long long n) {
+    const long long base = (long long)blockIdx.x * TILE, mine = base + threadIdx.x * 8;
+    if (base + TILE > n) {
+        for (long long i = base + threadIdx.x; i < n; i += THREADS) out[i] = add(a[i], b[i]);
+        return;
+    }
+    uint4 left[LOADS], right[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) {
+        left[i] = load(a + mine + i * THREADS * 8);
+        right[i] = load(b + mine + i * THREADS * 8);
+    }
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) store_sum(out + mine + i * THREADS * 8, left[i], right[i]);
+}
+"""
+
+# Shared memory that goes unused caps the blocks on an SM, and so the bytes in flight, at WINDOW_KB.
+RESIDENT = max(1, WINDOW_KB * 32 // (THREADS * LOADS))
+SHARED = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // (RESIDENT + 1) - 512
+SHARED *= RESIDENT * THREADS < 2048
+add_tiles = build(SOURCE, "add_tiles", SHARED, THREADS=THREADS, LOADS=LOADS, LOAD=LOAD, STORE=STORE)
+
+
+def custom_kernel(data):
+    a, b, out = data
+    n = a.numel()
+    add_tiles(-(-n // (THREADS * LOADS * 8)), THREADS, a, b, out, n)
+    return out
+
+
+# EVOLVE-BLOCK-END
