@@ -72,7 +72,7 @@ class TaskFile:
                 f"{self.path.parent} is a problem for AMD GPUs alone ({', '.join(gpus)}), and evolve "
                 "runs on NVIDIA GPUs and the CPU. Choose another problem."
             )
-        if (lang := self.fields.get("lang", "py")) != "py":
+        if (lang := self.fields.get("lang") or "py") != "py":
             self.fail("lang", f'it is {_shown(lang)}, and evolve runs only Python problems: "py".')
 
     def files(self) -> dict[str, str]:
