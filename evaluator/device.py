@@ -6,7 +6,8 @@ import contextlib
 import os
 import re
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from .protocol import UsageError
 
@@ -40,17 +41,24 @@ class Card:
 CPU = Card("CPU", "cpu")
 
 
-def cards() -> list[Card]:
-    """Those that `CUDA_VISIBLE_DEVICES` leaves in view."""
+def installed() -> list[Card]:
     import pynvml
 
     try:
         pynvml.nvmlInit()
         handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        found = [Card(pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetUUID(h)) for h in handles]
+        return [Card(pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetUUID(h)) for h in handles]
     except pynvml.NVMLError:
         return []
-    return visible(found, os.getenv("CUDA_VISIBLE_DEVICES"))
+
+
+def cards() -> list[Card]:
+    """Those that `CUDA_VISIBLE_DEVICES` leaves in view."""
+    return visible(installed(), os.getenv("CUDA_VISIBLE_DEVICES"))
+
+
+def called(wanted: str) -> list[Card]:
+    return [card for card in (CPU, *cards()) if card.is_called(wanted)]
 
 
 def visible(found: list[Card], selection: str | None) -> list[Card]:
@@ -78,6 +86,43 @@ def find(wanted: str) -> Card:
     raise UsageError(
         f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that card."
     )
+
+
+def select(
+    wanted: str, workers: int | None = None, devices: Sequence[int] | None = None, home: str | None = None
+) -> list[Card]:
+    """Cards of one kind, one for each worker. That with the uuid `home` comes first, if it may be used."""
+    if devices:
+        chosen = _numbered(devices, wanted)
+    elif (first := find(wanted)) == CPU:
+        return [replace(CPU, slot=slot) for slot in range(workers or 1)]
+    else:
+        chosen = [card for card in dict.fromkeys(cards()) if card.short_name == first.short_name]
+        chosen = [card for card in chosen if wanted.lower() == "auto" or card.is_called(wanted)]
+    if workers and workers > len(chosen):
+        where = "--devices names" if devices else "this machine shows"
+        raise UsageError(
+            f"--workers {workers} needs a card for each, and {where} {len(chosen)} {chosen[0].short_name}. "
+            "Ask for fewer."
+        )
+    chosen.sort(key=lambda card: card.uuid != home)
+    return chosen[: workers or (len(chosen) if devices else 1)]
+
+
+def _numbered(devices: Sequence[int], wanted: str) -> list[Card]:
+    """Numbered as torch would, among those that `CUDA_VISIBLE_DEVICES` leaves in view."""
+    present = cards()
+    found = ", ".join(f"{number}: {card.name}" for number, card in enumerate(present)) or "no NVIDIA GPU"
+    if wanted.lower() == "cpu":
+        raise UsageError("--devices names GPUs, and these kernels are for the CPU. Use --workers N.")
+    if max(devices) >= len(present):
+        remedy = "Choose among those" if present else "On the CPU, use --workers N"
+        raise UsageError(f"There is no device {max(devices)} here: found {found}. {remedy}.")
+    chosen = list(dict.fromkeys(present[number] for number in devices))
+    kind = chosen[0].short_name if wanted.lower() == "auto" else wanted
+    if not all(card.is_called(kind) for card in chosen):
+        raise UsageError(f"A run uses one kind of card, here {kind!r}: found {found}. Change --devices.")
+    return chosen
 
 
 def find_tool(name: str) -> str | None:

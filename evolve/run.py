@@ -8,14 +8,17 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from . import folders, founding, prompting, text
 from .archive import Archive
 from .budget import Budget
-from .evaluator import device
+from .evaluator import device, problems
 from .evaluator.protocol import UsageError
+from .executors import Executor, placing
+from .executors.cluster import on_ray
 from .executors.local import Local
 from .export import Export, export
 from .loop import TICK, Loop
@@ -23,7 +26,7 @@ from .proposers import Proposer, llm
 from .proposers.tuner import Tuner
 from .records import Candidate, Ticket
 from .referee import Duty, Referee
-from .settings import FIXED, PER_COMMAND, Settings, resolve
+from .settings import FIXED, PER_COMMAND, PLACE, Settings, resolve
 from .store import Store
 from .study import Study
 
@@ -39,6 +42,7 @@ class Run:
         self.folder = folders.find(run, Path(runs_dir))
         self._archive = Archive(Store(self.folder))
         self._store = self._archive.store
+        self._place: dict[str, Any] = {}  # The workers last asked for. The folder does not keep them.
 
     @classmethod
     def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
@@ -48,7 +52,9 @@ class Run:
             prompting.read_overrides(Path(settings.prompts))
         if "llm" in settings.proposers and not queue_only and settings.iterations != 0:
             llm.connect(settings)
-        store = founding.found(settings, Path(runs_dir), queue_only).store
+        if not queue_only:
+            settings = replace(settings, gpu=placing.kind(settings))
+        store = founding.found(settings, Path(runs_dir), queue_only or bool(settings.ray)).store
         store.close()
         run = cls(store.folder)
         run._settle(options)
@@ -70,9 +76,10 @@ class Run:
         """Evaluate the queue, and search on until a limit is reached. Returns which."""
         started = time.monotonic()
         with folders.evaluating(self.folder), self._logged():
-            card, settings = self._card(options.get("gpu")), self._settle(options)
+            gpu = placing.moved(self._archive.gpu, self._resolve(options), asked="gpu" in _given(options))
+            settings = self._settle(options)
             proposers = self._proposers(settings) if settings.iterations != 0 else []
-            with self._executor(card) as executor:
+            with self._executor(gpu, settings) as executor:
                 self._archive.requeue_spoiled()
                 try:
                     why = Loop(self._archive, executor, proposers, Budget(settings, started), _watch).run()
@@ -87,13 +94,11 @@ class Run:
         """The next prompt, as `.prompt`, and its ticket, as `.id`."""
         return Study(self._archive, self._settle(options)).ask()
 
-    def tell(self, ticket: str, reply: str, evaluate: bool = True) -> Candidate:
+    def tell(self, ticket: str, reply: str, evaluate: bool = True, **options: Any) -> Candidate:
         """Queue the reply to a prompt, and evaluate the queue if the run's card is here."""
-        candidate = Study(self._archive, self._settle({})).tell(ticket, reply)
-        try:
-            self._card()
-        except UsageError:
-            return candidate
+        settings = self._settle(options)
+        candidate = Study(self._archive, settings).tell(ticket, reply)
+        evaluate = evaluate and placing.in_reach(self._archive.gpu, settings)
         while evaluate and candidate.status == "queued":
             try:
                 self.search(iterations=0)
@@ -118,7 +123,7 @@ class Run:
                 log.warning(f"Stopped early: {why}.")
         return self._store.select(Candidate, "WHERE number >= ? AND origin = 'llm'", before)
 
-    def export(self, path: str | Path, id: str | None = None) -> Export:
+    def export(self, path: str | Path, id: str | None = None, **options: Any) -> Export:
         """Write the best kernel, or another, as a submission. One that is not confirmed yet is, first."""
         candidate = self.best if id is None else self._archive.candidate(id)
         if candidate is None:
@@ -126,31 +131,42 @@ class Run:
             raise UsageError(f"{self.folder} has no confirmed kernel yet. Go on with `{resume}`.")
         if candidate.status == "ok" and not self._archive.latest(candidate, "confirm"):
             log.info(f"{candidate.id} has only been screened, so it is confirmed first.")
-            candidate = self._confirm(candidate)
+            candidate = self._confirm(candidate, self._settle(options))
         if candidate.status != "ok":
             cause = f" ({candidate.reason})" if candidate.reason else ""
             raise UsageError(f"{candidate.id} is {candidate.status}{cause}. Export one that is ok.")
         return export(self._archive, candidate, Path(path))
 
-    def _confirm(self, candidate: Candidate) -> Candidate:
-        with self._executor(self._card()) as executor:
-            referee, duty = Referee(self._archive, self._settle({})), Duty(candidate, "confirm")
+    def _confirm(self, candidate: Candidate, settings: Settings) -> Candidate:
+        gpu = placing.moved(self._archive.gpu, settings, asked=False)
+        with self._executor(gpu, replace(settings, workers=1)) as executor:
+            referee, duty = Referee(self._archive, settings), Duty(candidate, "confirm")
             referee.record(duty, result := executor.submit(referee.job(duty)).result())
         if result.status == "infra_error":
             raise UsageError(f"The machine failed: {result.reason}\nTry again, or try `evolve doctor`.")
         return self._archive.candidate(candidate.id)
 
-    def _settle(self, options: Mapping[str, Any]) -> Settings:
-        """The settings for this command. The run keeps them for the next."""
-        given = {key: value for key, value in options.items() if value is not None}
-        kept, chosen = self._store.get("settings"), self._store.get("chosen", [])
-        settings = resolve(kept, chosen, given)
+    def _resolve(self, options: Mapping[str, Any]) -> Settings:
+        """The settings for this command."""
+        kept, given = self._store.get("settings"), _given(options)
+        placed = given if given.keys() & PLACE else self._place | given
+        settings = resolve(kept, self._store.get("chosen", []), placed)
+        if settings.task != kept["task"] and problems.find(str(settings.task)) == self._archive.problem:
+            settings = replace(settings, task=kept["task"])  # The same task, by another path.
         now = settings.to_json()
         for key in set(FIXED) - {"seed_file", "name"}:
             if now[key] != kept[key]:
                 raise UsageError(f"This run's {key} is {kept[key]!r}, and cannot change. Start a new run.")
+        return settings
+
+    def _settle(self, options: Mapping[str, Any]) -> Settings:
+        """The settings for this command. The run keeps them for the next."""
+        settings, given = self._resolve(options), _given(options)
+        now = settings.to_json()
+        self._place = {key: now[key] for key in PLACE if now[key]}
         with self._store.transaction():
-            self._store.put("settings", now | {key: kept[key] for key in FIXED})
+            kept, chosen = self._store.get("settings"), self._store.get("chosen", [])
+            self._store.put("settings", now | {key: kept[key] for key in FIXED} | dict.fromkeys(PLACE))
             self._store.put("chosen", sorted({*chosen, *given} - set(PER_COMMAND)))
             if "prompts" in given:
                 self._store.put("templates", prompting.read_overrides(Path(given["prompts"])))
@@ -166,35 +182,23 @@ class Run:
         }
         return [makers[name]() for name in names]
 
-    def _card(self, wanted: str | None = None) -> device.Card:
-        gpu = self._archive.gpu
-        if wanted is None or wanted.lower() == gpu or (wanted.lower() == "auto" and gpu == "cpu"):
-            found = [card for card in (device.CPU, *device.cards()) if card.is_called(gpu)]
-            if found:
-                return found[0]
-            here = ", ".join(card.name for card in device.cards())
-            other = f"; or `evolve resume --gpu auto` moves it to the {here}" if here else ""
-            raise UsageError(
-                f"This run is for {gpu!r}, which is not here. Copy it to a machine with one{other}."
-            )
-        card = device.find(wanted)
-        if (card == device.CPU) != (gpu == "cpu"):
-            raise UsageError(
-                f"This run is for {gpu!r}, and its kernels cannot run on the {card.name}. Start a new run."
-            )
-        return card
-
     @contextlib.contextmanager
-    def _executor(self, card: device.Card) -> Iterator[Local]:
-        executor = Local(self._archive.problem, card, [self.folder.resolve()])
-        try:
+    def _executor(self, gpu: str, settings: Settings) -> Iterator[Executor]:
+        problem, hidden, last = self._archive.problem, [self.folder.resolve()], self._archive.machine
+        home = last.uuid if last else None
+        with contextlib.ExitStack() as stack:
+            executor: Executor
+            if settings.ray:
+                executor = stack.enter_context(on_ray(problem, gpu, settings, hidden, home))
+            else:
+                cards = device.select(gpu, settings.workers, settings.devices, home)
+                executor = Local(problem, cards, hidden)
+                stack.callback(executor.abandon)
             self._archive.move_to(executor.machine, executor.brief)
             log.info(text.machine_line(executor.machine, executor.brief))
             for warning in text.machine_warnings(executor.machine):
                 log.warning(warning)
             yield executor
-        finally:
-            executor.abandon()
 
     @contextlib.contextmanager
     def _logged(self) -> Iterator[None]:
@@ -211,3 +215,7 @@ class Run:
             log.setLevel(level)
             log.removeHandler(handler)
             handler.close()
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}

@@ -6,6 +6,7 @@ import difflib
 import math
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -14,11 +15,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from . import program
+from .evaluator import tasks
 from .evaluator.protocol import Json, UsageError
 
 PROPOSERS = ("llm", "tuner")
 FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
-PER_COMMAND = ("budget", "iterations", "target", "patience")
+PLACE = ("workers", "devices", "ray")  # Of a machine or a cluster, which a run's folder outlives.
+PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
+MOST_WORKERS = 1024
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Settings:
     iterations: int | None = None
     target: float | None = None
     patience: int | None = None
+
+    workers: int | None = None
+    devices: tuple[int, ...] | None = None
+    ray: str | None = None
 
     timeout: float | None = None
     proposers: tuple[str, ...] = ()  # Empty: the tuner, and the LLM if there is a key or an endpoint.
@@ -82,7 +90,10 @@ def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) 
     for key, variable in (("model", "EVOLVE_MODEL"), ("base_url", "OPENAI_BASE_URL")):
         if (value := os.getenv(variable)) and key not in chosen and options.get(key) is None:
             settings = settings.with_({key: value}, variable)
-    return settings.with_(options)
+    settings = settings.with_(options)
+    if settings.ray and settings.devices:
+        raise UsageError("--devices names this machine's cards, and --ray a cluster's. Give one of them.")
+    return settings
 
 
 def read_config(path: Path) -> Json:
@@ -93,6 +104,10 @@ def read_config(path: Path) -> Json:
         raise UsageError(f'{path} is not TOML: {error}. A line reads like: budget = "10m"') from None
     parsed = asdict(Settings().with_(options, str(path)))
     options = {name: parsed[name] for name in (key.replace("-", "_") for key in options)}
+    if "task" in options and options["task"] not in tasks.names():
+        task = path.parent / os.path.expanduser(options["task"])  # noqa: PTH111 - Path's own can raise
+        if os.path.exists(task) or not options["task"].isidentifier():  # noqa: PTH110 - else a misspelt name
+            options["task"] = task
     if "seed_file" in options:
         options["seed_file"] = [path.parent / Path(file).expanduser() for file in options["seed_file"]]
     if "prompts" in options:
@@ -100,10 +115,10 @@ def read_config(path: Path) -> Json:
     return options
 
 
-def _number(kind: type, least: float) -> Callable[[Any], Any]:
+def _number(kind: type, least: float, most: float = sys.float_info.max) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
         number = float(value)
-        if isinstance(value, bool) or not least <= number < math.inf or kind(number) != number:
+        if isinstance(value, bool) or not least <= number <= most or kind(number) != number:
             raise ValueError
         return value if type(value) is kind else kind(number)
 
@@ -153,13 +168,29 @@ def _url(value: Any) -> str:
     return url.geturl()
 
 
+def _devices(value: Any) -> tuple[int, ...]:
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    numbers = tuple(map(_number(int, 0), words))
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise ValueError
+    return numbers
+
+
+def _address(value: Any) -> str:
+    """Ray takes other words too, and starts a cluster for one of them."""
+    found = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", _text(value).strip(), re.ASCII)
+    if not found or not 0 < int(found[1] or 1) < 65536:
+        raise ValueError
+    return found[0]
+
+
 def _price(value: Any) -> tuple[float, float]:
     reading, writing = map(_number(float, 0), value.split(",") if isinstance(value, str) else value)
     return reading, writing
 
 
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "task": (_text, "a task's name"),
+    "task": (_text, "a task's name or path"),
     "gpu": (lambda value: _text(value).strip().lower(), "auto, cpu, or a card's name such as h100"),
     "seed_file": (_texts, "a path, or a list of paths"),
     "name": (_text, "a name for the run's folder"),
@@ -170,6 +201,9 @@ PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "iterations": (_number(int, 0), "a whole number, 0 or more"),
     "target": (lambda value: _positive(re.sub("[uµμ]s$", "", str(value))), "a time in µs, such as 75"),
     "patience": (_number(int, 1), "a number of proposals, 1 or more"),
+    "workers": (_number(int, 1, MOST_WORKERS), f"a number of workers, from 1 to {MOST_WORKERS}"),
+    "devices": (_devices, "the numbers of cards, each once, such as 0,1"),
+    "ray": (_address, "auto, or the head's HOST:PORT as `ray start` prints it"),
     "timeout": (_seconds, "a number of seconds above 0"),
     "proposers": (_proposers, "llm, tuner, or llm,tuner"),
     "model": (lambda value: tuple(dict.fromkeys(_texts(value))), "a model's name, or a list of names"),

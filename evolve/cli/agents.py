@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from ..text import microseconds
 from . import options, terminal
-from .options import MODELS, PROMPTS, RUNS, AsJson, RunName, RunsDir
+from .options import MODELS, PROMPTS, RAY, RUNS, AsJson, RunName, RunsDir
 from .search import quoted, resumable
 
 
@@ -30,6 +30,7 @@ def ask(name: RunName = None, as_json: AsJson = False, runs_dir: RunsDir = RUNS,
         terminal.say(f"{ticket.prompt}\nTicket: {ticket.id}")
 
 
+@options.taking(RAY)
 def tell(
     ticket: Annotated[str, Option(metavar="T", help="The ticket that `ask` gave.")],
     reply: Annotated[Path, Option(metavar="FILE", help="The reply to its prompt, or - for standard input.")],
@@ -37,6 +38,7 @@ def tell(
     queue_only: Annotated[bool, Option("--queue-only", help="Leave it for `resume` to evaluate.")] = False,
     as_json: AsJson = False,
     runs_dir: RunsDir = RUNS,
+    **given: Any,
 ) -> None:
     """Queue the reply to a prompt, and evaluate it if the run's card is here.
 
@@ -49,7 +51,7 @@ def tell(
     run = Run(name, runs_dir)
     text = program.decode(sys.stdin.buffer, "reply") if str(reply) == "-" else program.read(reply, "reply")
     with resumable(run):
-        candidate = run.tell(ticket, text, evaluate=not queue_only)
+        candidate = run.tell(ticket, text, evaluate=not queue_only, **options.gather(given))
     if as_json:
         terminal.say_json(candidate_json(run._archive, candidate))
     elif candidate.status == "queued":

@@ -41,19 +41,15 @@ def _build(archive: Archive, candidate: Candidate) -> list[Module]:
     from ..executors.local import Local
 
     source, settings = archive.source(candidate), archive.store.get("settings")
-    card = next((card for card in device.cards() if card.is_called(archive.gpu)), None)
-    if card is None:
+    if not (cards := device.called(archive.gpu)):
         raise UsageError(
             f"The run has no assembly of {candidate.id}: only confirmed Triton and NVRTC kernels have it. "
             f"To compile this one, repeat the command on a machine with the run's card ({archive.gpu})."
         )
-    terminal.remark(f"The run has no assembly of {candidate.id}, so it is run once on the {card.name}.")
+    terminal.remark(f"The run has no assembly of {candidate.id}, so it is run once on the {cards[0].name}.")
     rules = {name: settings[name] for name in ("timeout", "allow_input_writes", "submission_rules")}
-    executor = Local(archive.problem, card, [archive.store.folder.resolve()])
-    try:
+    with Local(archive.problem, cards[0], [archive.store.folder.resolve()]) as executor:
         result = executor.submit(Job(source, assembly=True, **rules)).result()
-    finally:
-        executor.abandon()
     if not result.assembly and result.status != "ok":
         raise UsageError(f"{candidate.id} gave no assembly, since it is {result.status}: {result.reason}")
     return result.assembly

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from ..evaluator.protocol import Job, UsageError
+from ..evaluator.protocol import Job, Problem, UsageError
 from ..text import machine_line, microseconds
 from . import options, terminal
-from .options import MODELS, TARGET
+from .options import MODELS, RAY, TARGET
 
 if TYPE_CHECKING:
-    from ..evaluator.device import Card
+    from ..executors import Executor
     from ..settings import Settings
 
 Finding = tuple[str, str, str]  # "ok", "note" or "FAIL"; the part; what was found.
@@ -28,18 +30,20 @@ TOOLS = {
 }
 
 
-@options.taking({"gpu": TARGET["gpu"]}, {name: MODELS[name] for name in ("model", "base_url", "config")})
+@options.taking({"gpu": TARGET["gpu"]}, RAY, {name: MODELS[name] for name in ("model", "base_url", "config")})
 def doctor(**given: Any) -> None:
     """Say what is installed, which card is here, how strong the sandbox is, and whether the model answers.
 
     Example: evolve doctor --model gpt-5-mini
     """
     from ..evaluator import device
+    from ..executors import placing
     from ..settings import resolve
 
     settings = resolve({}, (), options.gather(given))
-    card, failed = device.find(settings.gpu), False
-    for findings in (_installed(card != device.CPU), _judge(card), _models(settings)):
+    gpu, failed = placing.kind(settings), False
+    on_card = not settings.ray and device.find(gpu) != device.CPU
+    for findings in (_installed(on_card), _judge(gpu, settings), _models(settings)):
         for level, part, found in findings:
             terminal.say(f"{level:<5} {part:<18} {' '.join(found.split())}")
             failed |= level == "FAIL"
@@ -52,47 +56,57 @@ def _installed(on_card: bool) -> Iterator[Finding]:
     from ..evaluator.device import find_tool
 
     yield "ok", "python", platform.python_version()
-    for name in (*NEEDED, *FOR_GPU):
+    for name in (*NEEDED, *FOR_GPU, "ray"):
         try:
             yield "ok", name, metadata.version(name)
         except metadata.PackageNotFoundError:
-            yield "FAIL" if on_card or name in NEEDED else "note", name, f"not installed: pip install {name}"
+            needed = name in NEEDED or (on_card and name in FOR_GPU)
+            yield "FAIL" if needed else "note", name, f"not installed: pip install {name}"
     for tool, use in TOOLS.items():
         path = find_tool(tool)
         yield ("ok", tool, path) if path else ("note", tool, f"not found; it is needed for {use}")
 
 
-def _judge(card: Card) -> Iterator[Finding]:
-    from .. import features, founding
+def _judge(gpu: str, settings: Settings) -> Iterator[Finding]:
     from ..evaluator import device
-    from ..executors.local import Local
 
-    cards = ", ".join(found.name for found in device.cards())
-    yield ("ok", "card", cards) if cards else ("note", "card", "no NVIDIA GPU, so kernels run on the CPU")
+    if not settings.ray:
+        cards = ", ".join(f"{number}: {card.name}" for number, card in enumerate(device.cards()))
+        yield ("ok", "card", cards) if cards else ("note", "card", "no NVIDIA GPU, so kernels run on the CPU")
     try:
-        executor = Local("vectorsum", card)
+        with _executor(gpu, settings) as executor:
+            yield from _kernels(executor)
     except UsageError as error:
         yield "FAIL", "judge", str(error).removesuffix("\nTry `evolve doctor`.")
-        return
-    try:
-        machine = executor.machine
-        yield "ok", "judge", machine_line(machine, executor.brief)
-        yield from (("note", "card", warning) for warning in machine.warnings)
-        yield from (("note", "sandbox", missing) for missing in machine.missing)
-        if not machine.missing:
-            yield "ok", "sandbox", "every protection is on: namespaces, Landlock and seccomp"
-        sources = [path.read_text() for path in founding.built_in_seeds("vectorsum", machine.gpu)]
-        for language, source in {features.language(source): source for source in sources}.items():
-            result = executor.submit(Job(source)).result()
-            found = result.reason or f"a seed runs, in {microseconds(result.time_us)}"
-            yield "ok" if result.status == "ok" else "FAIL", f"{language} kernels", found
-    finally:
-        executor.abandon()
+
+
+def _executor(gpu: str, settings: Settings) -> AbstractContextManager[Executor]:
+    from ..evaluator import device
+    from ..executors.cluster import on_ray
+    from ..executors.local import Local
+
+    if settings.ray:
+        return on_ray(Problem("vectorsum"), gpu, replace(settings, workers=1, budget=1))
+    return Local("vectorsum", device.select(gpu, 1, settings.devices))
+
+
+def _kernels(executor: Executor) -> Iterator[Finding]:
+    from .. import features, founding
+
+    machine = executor.machine
+    yield "ok", "judge", machine_line(machine, executor.brief)
+    yield from (("note", "card", warning) for warning in machine.warnings)
+    yield from (("note", "sandbox", missing) for missing in machine.missing)
+    if not machine.missing:
+        yield "ok", "sandbox", "every protection is on: namespaces, Landlock and seccomp"
+    sources = [path.read_text() for path in founding.built_in_seeds("vectorsum", machine.gpu)]
+    for language, source in {features.language(source): source for source in sources}.items():
+        result = executor.submit(Job(source)).result()
+        found = result.reason or f"a seed runs, in {microseconds(result.time_us)}"
+        yield "ok" if result.status == "ok" else "FAIL", f"{language} kernels", found
 
 
 def _models(settings: Settings) -> Iterator[Finding]:
-    from dataclasses import replace
-
     from ..proposers import client, llm
 
     if not llm.available(settings):

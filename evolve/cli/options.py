@@ -18,7 +18,10 @@ RUNS = Path("runs")
 # Name: the placeholder, and the help. A placeholder that ends in ... can be repeated, and None is a switch.
 Group = dict[str, tuple[str | None, str]]
 TARGET: Group = {
-    "task": ("TASK", "The task, such as vectorsum."),
+    "task": (
+        "TASK",
+        "A built-in name (see `evolve tasks`), a GPU MODE problem folder, or a KernelBench file.",
+    ),
     "gpu": ("GPU", "auto (the default), cpu, or a card's name such as h100."),
     "allow_input_writes": (None, "Let a kernel that writes into its input rank."),
     "no_submission_rules": (None, "Do not hold programs to the leaderboard's rules."),
@@ -40,6 +43,12 @@ BUDGET: Group = {
         "NAMES",
         "llm, tuner or llm,tuner. The default is both, or the tuner where no model is set up.",
     ),
+}
+RAY: Group = {"ray": ("ADDRESS", "Evaluate on a Ray cluster: auto, or its head's HOST:PORT.")}
+PLACE: Group = {
+    "workers": ("N", "Cards to use at once, or CPU workers. The default is 1, or with --ray all there are."),
+    "devices": ("NUMBERS", "Use these cards, such as 0,1, numbered among those in CUDA_VISIBLE_DEVICES."),
+    **RAY,
 }
 PROMPTS: Group = {
     "hint": ("TEXT", "Your own advice, added to every prompt."),

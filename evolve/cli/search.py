@@ -12,7 +12,7 @@ from typer import Exit, Option
 
 from ..evaluator.protocol import UsageError
 from . import options, terminal
-from .options import BUDGET, FOUNDING, MODELS, RUNS, TARGET, TIMEOUT, RunName, RunsDir
+from .options import BUDGET, FOUNDING, MODELS, PLACE, RUNS, TARGET, TIMEOUT, RunName, RunsDir
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -22,7 +22,7 @@ QueueOnly = Annotated[
 ]
 
 
-@options.taking(TARGET, BUDGET, FOUNDING, TIMEOUT, MODELS)
+@options.taking(TARGET, BUDGET, PLACE, FOUNDING, TIMEOUT, MODELS)
 def run(queue_only: QueueOnly = False, runs_dir: RunsDir = RUNS, **given: Any) -> None:
     """Search for the fastest kernel for a task.
 
@@ -41,7 +41,7 @@ def run(queue_only: QueueOnly = False, runs_dir: RunsDir = RUNS, **given: Any) -
     _search(made, settings)
 
 
-@options.taking(BUDGET, {"gpu": ("GPU", "Go on with another card than the run's.")}, TIMEOUT, MODELS)
+@options.taking(BUDGET, {"gpu": ("GPU", "Go on with another card than the run's.")}, PLACE, TIMEOUT, MODELS)
 def resume(name: RunName = None, runs_dir: RunsDir = RUNS, **given: Any) -> None:
     """Go on with a run: first its queue, then more search.
 
@@ -69,19 +69,24 @@ def _search(run: Run, settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def resumable(run: Run) -> Iterator[None]:
     """Whatever stops the work, say how to go on."""
-    command, before = (
-        f"evolve resume {quoted(run.folder)}",
-        run._store.value("SELECT count(*) FROM evaluations"),
-    )
+    before = run._store.value("SELECT count(*) FROM evaluations")
     try:
         yield
     except KeyboardInterrupt:
-        terminal.say(f"Interrupted. All that was finished is kept. To go on: {command}")
+        terminal.say(f"Interrupted. All that was finished is kept. To go on: {_resumption(run)}")
         raise Exit(130) from None
     except UsageError as error:
         if run._store.value("SELECT count(*) FROM evaluations") == before:
             raise
-        raise UsageError(f"{error} The run is kept. To go on: {command}") from None
+        raise UsageError(f"{error} The run is kept. To go on: {_resumption(run)}") from None
+
+
+def _resumption(run: Run) -> str:
+    """With the workers of this command, which the run does not keep."""
+    words = [f"evolve resume {quoted(run.folder)}"]
+    for name, value in run._place.items():
+        words += [f"--{name}", ",".join(map(str, value)) if name == "devices" else shlex.quote(str(value))]
+    return " ".join(words)
 
 
 def quoted(folder: Path) -> str:

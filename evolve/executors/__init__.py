@@ -1,4 +1,4 @@
-"""What reads from the queue: something that gets jobs to a judge."""
+"""What reads from the queue: something that gets jobs to judges."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from ..evaluator.protocol import Brief, Job, Machine, Result
 
 
 class Executor(Protocol):
-    machine: Machine
+    machine: Machine  # The home card, which takes every job but screenings. It changes if it is lost.
     brief: Brief
-    capacity: int  # Jobs that are worth having under way at once.
+
+    @property
+    def capacity(self) -> int:
+        """Jobs that are worth having under way at once. It changes as workers come and go."""
 
     def submit(self, job: Job) -> Future[Result]:
-        """A fault of the machine is tried again before it is given as `infra_error`."""
+        """Never raises. A fault of the machine is tried again before it is given as `infra_error`."""
 
     def abandon(self) -> None:
         """Stop every job under way, whose results then mean nothing. More may be submitted."""

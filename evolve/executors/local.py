@@ -1,53 +1,33 @@
-"""One judge on one card of this machine, started again if it dies."""
+"""The cards of this machine, with a judge on each."""
 
 from __future__ import annotations
 
+import logging
 import os
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 
-from ..evaluator.client import Evaluator
+from ..evaluator import problems
 from ..evaluator.device import CPU, Card
-from ..evaluator.protocol import Job, Problem, Result, UsageError
-from ..threads import spawn
+from ..evaluator.protocol import Problem
+from .pool import Pool
+from .worker import CardWorker
 
-ATTEMPTS = 3
+log = logging.getLogger("evolve")
 
 
-class Local:
-    def __init__(self, task: str | Problem, card: Card, hidden: Sequence[Path] = ()) -> None:
-        self._start = lambda: Evaluator(task, card, hidden)
-        self._judge = self._start()
-        self.machine, self.brief = self._judge.machine, self._judge.brief
-        # Compiles overlap on the cores while the card times. On the CPU they would disturb the timing.
-        self.capacity = 1 if card == CPU else max(2, min(10, len(os.sched_getaffinity(0)) - 2))
-        self._lock, self._era = threading.Lock(), 0
-
-    def submit(self, job: Job) -> Future[Result]:
-        era = self._era
-        return spawn(lambda: self._evaluate(job, era))
-
-    def _evaluate(self, job: Job, era: int) -> Result:
-        result = Result("infra_error", "the job was abandoned")
-        for _ in range(ATTEMPTS):
-            with self._lock:
-                if era != self._era:
-                    break
-                if not self._judge.alive:
-                    self._judge.close()
-                    try:
-                        self._judge = self._start()
-                    except UsageError as error:
-                        return Result("infra_error", str(error))
-                judge = self._judge
-            if (result := judge.evaluate(job)).status != "infra_error":
-                break
-        return result
-
-    def abandon(self) -> None:
-        self._era += 1
-        with self._lock:
-            self._judge.alive = False
-            self._judge.close()
+class Local(Pool):
+    def __init__(self, task: str | Problem, card: Card | Sequence[Card], hidden: Sequence[Path] = ()) -> None:
+        """Of several cards, the first is the home card."""
+        super().__init__()
+        problem = problems.find(task) if isinstance(task, str) else task
+        cards = [card] if isinstance(card, Card) else card
+        try:
+            for each in cards:
+                self.add(CardWorker(problem, each, hidden, len(cards)))
+            self.open(cards[0].key)
+        except BaseException:
+            self.close()
+            raise
+        if cards[0] == CPU and len(cards) > (cores := len(os.sched_getaffinity(0))):
+            log.warning(f"{len(cards)} workers share {cores} cores, so they disturb each other's times.")

@@ -46,6 +46,25 @@ def test_a_files_paths_start_from_its_folder(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("task", "is_path"), [("vectorsum", False), ("mine", True), ("mien", False)])
+def test_so_does_its_task_unless_that_is_a_name(tmp_path, task, is_path):
+    for name in ("vectorsum", "mine"):
+        (tmp_path / "sub" / name).mkdir(parents=True)
+    (file := tmp_path / "sub/c.toml").write_text(f'task = "{task}"')
+    assert Settings().with_(read_config(file)).task == (str(file.parent / task) if is_path else task)
+
+
+@pytest.mark.parametrize(("given", "devices"), [("0, 2", (0, 2)), ([1, 0], (1, 0)), (0, (0,))])
+def test_devices(given, devices):
+    assert Settings().with_({"devices": given}).devices == devices
+
+
+@pytest.mark.parametrize("address", ["local", "head", "ray://head:10001", "head:0", "head:70000"])
+def test_ray_takes_only_what_names_a_cluster_that_is_there(address):
+    with pytest.raises(UsageError, match="auto, or the head's HOST:PORT"):
+        Settings().with_({"ray": address})
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

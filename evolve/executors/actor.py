@@ -1,0 +1,48 @@
+"""What Ray runs on a node. This file travels whole, so it can tell if evolve is missing there, or differs."""
+
+from __future__ import annotations
+
+import hashlib
+import socket
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..evaluator.protocol import Problem
+    from .worker import Greeting
+
+
+def edition() -> str | None:
+    """A digest of the code that judges, since two checkouts can share a version number."""
+    spec = find_spec("evolve")
+    if not (spec and spec.origin):
+        return None
+    package = Path(spec.origin).parent
+    files = [*sorted((package / "evaluator").rglob("*.py")), *package.glob("executors/worker.py")]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+class Actor:
+    def introduce(self) -> tuple[str, str | None]:
+        return socket.gethostname(), edition()
+
+    def start(self, problem: Problem, gpu: str, number: int, hidden: Sequence[Path]) -> Greeting:
+        from ..evaluator import device
+        from .worker import CardWorker
+
+        if not hasattr(self, "_worker"):
+            card = device.find(gpu)  # Ray leaves one card in view.
+            if card == device.CPU:  # Another host's is another CPU, with a baseline of its own.
+                card = replace(card, slot=zlib.crc32(f"{socket.gethostname()} {number}".encode()))
+            self._worker = CardWorker(problem, card, hidden, max(1, len(device.installed())))
+        return self._worker.start()
+
+    def forward(self, method: str, *arguments: object) -> Any:
+        return getattr(self._worker, method)(*arguments)
+
+    def ping(self) -> None:
+        """An answer is all that is asked."""
