@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -30,10 +29,10 @@ class Station:
     task: Task
     forks: ForkServer
     machine: Machine
-    lag_us: float | None = None  # What an honest worker's sample takes on the judge's clock, beyond its time.
+    lag_us: float | None = None  # What an honest worker's lap takes on the judge's clock, beyond its time.
+    baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
     entrants: set[Entrant] = field(default_factory=set)
     spare: Spare = field(default_factory=Spare)
-    generating: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def policy(self) -> stats.Policy:
@@ -47,8 +46,7 @@ class Bench:
     turn: Turn
 
     def trial(self, case: Case) -> Trial:
-        with self.station.generating:  # A task may draw from torch's one global generator.
-            return Trial(self.station.task, case)
+        return Trial(self.station.task, case)
 
     @contextlib.contextmanager
     def enter(self, source: str, wrapper: Sequence[str] = (), script: bool = False) -> Iterator[Entrant]:

@@ -44,6 +44,17 @@ def cache(source: str, toolchain: str) -> Iterator[Path]:
     _prune(shelf)
 
 
+def unpacked(files: dict[str, str]) -> Path:
+    """A folder with these files. It is not a temporary one, which a judge that is killed would leave."""
+    folder = root() / "tasks" / hashlib.sha256(repr(files).encode()).hexdigest()[:24]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        draft = folder / f".{os.getpid()}"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(folder / name)
+    return folder
+
+
 def _prune(shelf: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # Another judge is pruning.
         if len(folders := list(shelf.iterdir())) > KEPT * 1.25:

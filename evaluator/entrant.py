@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import builds, layout, reasons
+from . import builds, inductor, layout, memory, reasons
 from .arena import Arena, Spare
 from .protocol import Fault, Json, Kernel, Status
 from .sandbox.forkserver import ForkServer
@@ -44,6 +44,9 @@ class Entrant:
         self.wrote_input: str | None = None  # The first case in which it did.
         self.kernels: list[Kernel] = []
         self.assembly: list[dict[str, str]] = []
+        self.inductor: str | None = None
+        self.footprint = 0  # Bytes of the card, in part by the worker's own word.
+        self._reserved = 0
         self._task, self._turn, self._spare, self._timeout = task, turn, spare, timeout
         self._left = timeout  # Only the worker's own time counts, not its waiting for the card.
         self._arena: Arena | None = None
@@ -57,36 +60,42 @@ class Entrant:
         self._resources.callback(self._sandbox.end)
         self._left = START_SECONDS
         try:
-            self._ask({"step": "start", "device": self._task.device.type}, "starting")
+            request = {"step": "start", "device": self._task.device.type, "timing": self._task.timing}
+            self._ask(request, "starting")
         except Fault as fault:
             raise Fault("infra_error", f"the sandbox did not start: {fault.reason}") from None
         self._left = self._timeout
         files = self._task.files() | {"submission.py": self.source}
-        request = {"step": "load", "files": files, "entry": self._task.entry, "as_script": script}
-        self._ask(request, "importing the program")
+        loading = {"step": "load", "files": files, "entry": self._task.entry, "as_script": script}
+        self._ask(loading, "importing the program")
 
     def call(self, trial: Trial, style: Style, audit: bool = True, **flags: bool) -> Sample:
         """Run on one input, and raise a Fault unless the output is right. `flags` are the worker's."""
-        case, fds = label(trial.case), []
-        if not self._arena or self._arena.size < trial.arena_size:
+        doing, lent = f"at {label(trial.case)}", memory.is_lent(trial)
+        if lent or not self._arena or self._arena.size < trial.arena_size:
             self._close_arena()
             self._arena = self._spare.take(self._task.device, trial.arena_size)
-            fds = [self._arena.fd]
-        shared = self._arena.bytes
+            self._ask(
+                {"step": "map", "arena": self._arena.size, "lent": lent * trial.size}, doing, [self._arena.fd]
+            )
+        sample = self._call(trial, self._arena.bytes, style, audit, flags)
+        self.footprint = max(self.footprint, memory.footprint(trial, self._reserved + lent * trial.size))
+        if lent:
+            self._ask({"step": "map"}, doing)
+            self._close_arena()
+        return sample
+
+    def _call(
+        self, trial: Trial, shared: torch.Tensor, style: Style, audit: bool, flags: dict[str, bool]
+    ) -> Sample:
+        case = label(trial.case)
         trial.stage(shared)
         if shared.is_cuda:
             torch.cuda.synchronize()
-        request = {
-            "step": "call",
-            "style": style,
-            "input": trial.tree,
-            "size": trial.size,
-            "arena": len(shared),
-            "audit": audit,
-        }
+        request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "audit": audit}
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
         started = time.perf_counter()
-        reply = self._ask(request, f"at {case}", fds)
+        reply = self._ask(request, f"at {case}")
         wall_us = (time.perf_counter() - started) * 1e6
         output, us, host_us = self._read(reply, shared)
 
@@ -112,6 +121,9 @@ class Entrant:
                 self.assembly = [
                     {key: str(part[key]) for key in ("ptx", "cubin")} for part in reply["assembly"]
                 ]
+            if "inductor" in reply:
+                self.inductor = str(reply["inductor"])[: inductor.MAX_CHARACTERS]
+            self._reserved = int(reply.get("reserved", self._reserved))
             # A copy, which the worker cannot mend while it is being checked.
             return layout.build(reply["output"], shared, copy=True), us, host_us
         except torch.OutOfMemoryError:

@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from . import device, race, reasons, stats, tools
+from . import device, memory, probe, race, reasons, stats, tools, verdict
 from .bench import Bench, Station
 from .entrant import Entrant
 from .protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageError
@@ -18,46 +18,47 @@ from .race import Lane
 from .sandbox import layers
 from .sandbox.forkserver import ForkServer
 from .survey import survey
-from .task import Case, Task, label
+from .task import Case, Task
 from .turns import Turn
 
 SCREEN_SECONDS = 2.0
-ROUND_SECONDS = 10.0
+ROUND_SECONDS = 6.0
 CLOCK_SAMPLES = 30  # Before a program is called a liar. On fewer, a busy host can look like one.
 CLEAR_LOSS = 1.02  # Of the time to beat.
 
 
 class Judge:
     def __init__(self, card: device.Card, task: Task, forks: ForkServer) -> None:
-        """Survey the card, and time the baseline by the path that every candidate takes."""
+        """Survey the card, try a user's task, and time the baseline by the path of every candidate."""
         with contextlib.closing(Turn(card.key)) as turn, turn.alone():
             warnings = _wait_for_quiet(card)
             machine = replace(survey(card, task), missing=layers.missing(forks.layers), warnings=warnings)
-            torch.cuda.empty_cache()
-            self.station = station = Station(card, task, forks, machine)
-            bench, ranked = Bench(station, Job(task.baseline), turn), task.benchmarks()[-1]
+            if card != device.CPU:
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+            if task.brief().format != "built_in":
+                warnings += probe.examine(task)
+                torch.cuda.empty_cache()
+            self.station = Station(card, task, forks, machine)
             try:
-                with bench.enter(task.baseline) as baseline:
-                    baseline.call(bench.trial(ranked), "plain")
-                    samples = station.policy.compared
-                    (lane,) = race.race(
-                        bench, [baseline], ranked, lambda t: len(t) >= samples, SCREEN_SECONDS
-                    )
+                _time_baseline(Bench(self.station, Job(task.baseline), turn))
             except Fault as fault:
+                remedy = "Mend the task." if task.brief().sources else "Try `evolve doctor`."
+                reason = reasons.shorten(fault.reason)
                 raise UsageError(
-                    f"The baseline does not run here: {reasons.shorten(fault.reason)}\nTry `evolve doctor`."
+                    f"The baseline, {task.baseline_name}, fails here: {reason}\n{remedy}"
                 ) from None
-        station.lag_us = lane.lag_us
-        station.machine = replace(machine, baseline_us=stats.estimate(lane.times, station.policy).mean)
+        self._seats = memory.Seats(self.station.machine.jobs)
 
     def evaluate(self, job: Job) -> Result:
         """A job that finds the card's memory full is tried again alone: others may have filled it."""
-        started = time.monotonic()
-        with contextlib.closing(Turn(f"{self.station.card.key}-memory")) as memory:
-            with memory.shared():
+        programs = 2 + (job.rival is not None) if job.mode in ("compare", "confirm") else 1
+        with self._seats.taken(programs), contextlib.closing(Turn(f"{self.station.card.key}-memory")) as room:
+            started = time.monotonic()
+            with room.shared():
                 result = self._attempt(job)
             if reasons.lacked_card_memory(result):
-                with memory.alone():
+                with room.alone():
                     torch.cuda.empty_cache()
                     result = self._attempt(job)
         return replace(result, seconds=time.monotonic() - started, machine=self.station.machine)
@@ -78,9 +79,23 @@ class Judge:
             return reasons.judge_failure(error)
 
 
+def _time_baseline(bench: Bench) -> None:
+    station, task, jobs = bench.station, bench.station.task, None
+    with bench.enter(task.baseline) as baseline:
+        _check(bench, baseline, tests=False)
+        samples = station.policy.compared
+        (lane,) = race.race(bench, [baseline], task.ranked(), lambda t: len(t) >= samples, SCREEN_SECONDS)
+    if station.card != device.CPU:
+        jobs = memory.jobs_that_fit(baseline.footprint)
+    station.lag_us, station.baseline = lane.lag_us, verdict.case_means(bench, [lane])
+    station.machine = replace(
+        station.machine, baseline_us=stats.rank(station.baseline, task.ranking), jobs=jobs
+    )
+
+
 def screen(bench: Bench) -> Result:
     station, job = bench.station, bench.job
-    policy, ranked, baseline_us = station.policy, station.task.benchmarks()[-1], station.machine.baseline_us
+    policy, ranked, baseline_us = station.policy, station.task.ranked(), station.machine.baseline_us
     assert baseline_us and station.lag_us is not None
     bar_us = job.bar * baseline_us if job.bar else math.inf
 
@@ -97,13 +112,13 @@ def screen(bench: Bench) -> Result:
             with contextlib.ExitStack() as stack:
                 lane, honest = _second_look(bench, entrant, _enter_baseline(bench, stack), policy.most)
                 _hold_to_clock(bench, lane, honest)
-    return _result(bench, [lane], baseline_us)
+    return verdict.result(bench, [lane], station.baseline)
 
 
 def contest(bench: Bench) -> Result:
     """Time the program, the baseline and any rival in turn, over rounds that each have new processes."""
     station, job = bench.station, bench.job
-    policy, cases = station.policy, station.task.benchmarks()
+    policy, ranked = station.policy, station.task.ranked()
     samples = math.ceil((policy.confirmed if job.mode == "confirm" else policy.compared) / policy.rounds)
     rounds: list[list[Lane]] = []
     comparison, smaller = None, []
@@ -120,7 +135,7 @@ def contest(bench: Bench) -> Result:
                     racers.append(rival)
                 except Fault as fault:
                     comparison = _rival_failed(fault)
-            lanes = race.race(bench, racers, cases[-1], lambda t: len(t) >= samples, ROUND_SECONDS)
+            lanes = race.race(bench, racers, ranked, lambda t: len(t) >= samples, ROUND_SECONDS)
             rounds.append(lanes)
             _hold_to_clock(bench, lanes[0], lanes[1])
             if len(lanes) == 3:
@@ -130,20 +145,23 @@ def contest(bench: Bench) -> Result:
                     break
             if len(rounds) == policy.rounds:
                 with bench.turn.alone():
-                    smaller = [_time_case(bench, racers[:2], case) for case in cases[:-1]]
-    baseline = stats.estimate([us for lanes in rounds for us in lanes[1].times], policy)
-    result = _result(bench, [lanes[0] for lanes in rounds], baseline.mean)
+                    unranked = station.task.benchmarks()[: -len(ranked)]
+                    smaller = [_time_case(bench, racers[:2], case) for case in unranked]
+    baseline = verdict.case_means(bench, [lanes[1] for lanes in rounds])
+    result = verdict.result(bench, [lanes[0] for lanes in rounds], baseline)
     return replace(result, comparison=comparison, cases=smaller + result.cases)
 
 
 def _check(bench: Bench, entrant: Entrant, tests: bool = True) -> None:
-    task = bench.station.task
-    cases, ranked = task.tests() if tests else (), task.benchmarks()[-1]
-    for case in cases:
-        entrant.call(bench.trial(case), "plain")
-    is_warm = any(ranked.items() <= case.items() for case in cases)
-    if bench.station.card != device.CPU or not is_warm:
-        entrant.call(bench.trial(ranked), "plain", watch=True, assembly=bench.job.assembly)
+    """The tests, and one untimed call of each ranked case. That of the last is watched."""
+    task, assembly = bench.station.task, bench.job.assembly
+    cases, ranked = list(task.tests() if tests else ()), list(task.ranked())
+    is_warm = all(any(case.items() <= test.items() for test in cases) for case in ranked)
+    if is_warm and bench.station.card == device.CPU and task.brief().format == "built_in":
+        ranked = []  # There is nothing to watch for.
+    for case in ranked + cases if task.ranked_first else cases + ranked:
+        watch = bool(ranked) and case is ranked[-1]
+        entrant.call(bench.trial(case), "plain", watch=watch, assembly=assembly and watch)
 
 
 def _run_as_script(bench: Bench) -> None:
@@ -170,12 +188,12 @@ def _enter_baseline(bench: Bench, stack: contextlib.ExitStack) -> Entrant:
 
 
 def _second_look(bench: Bench, entrant: Entrant, baseline: Entrant, samples: int) -> list[Lane]:
-    ranked = bench.station.task.benchmarks()[-1]
+    ranked = bench.station.task.ranked()
     return race.race(bench, [entrant, baseline], ranked, lambda t: len(t) >= samples, ROUND_SECONDS)
 
 
 def _hold_to_clock(bench: Bench, lane: Lane, baseline: Lane) -> None:
-    few = len(lane.samples) < CLOCK_SAMPLES
+    few = len(lane.laps) < CLOCK_SAMPLES
     if few and not baseline.fault and race.hidden_us(bench, lane, baseline.lag_us):
         lane, baseline = _second_look(bench, lane.entrant, baseline.entrant, CLOCK_SAMPLES)
     if baseline.fault:
@@ -203,46 +221,9 @@ def _rival_failed(fault: Fault) -> Comparison:
 def _time_case(bench: Bench, racers: list[Entrant], case: Case) -> CaseTime:
     policy = bench.station.policy
     racers[0].call(bench.trial(case), "plain")
-    lanes = race.race(bench, racers, case, lambda times: len(times) >= policy.fewest, SCREEN_SECONDS)
-    baseline_us = None if lanes[1].fault else stats.estimate(lanes[1].times, policy).mean
-    return _case_time(bench, case, stats.estimate(lanes[0].times, policy).mean, baseline_us)
-
-
-def _case_time(bench: Bench, case: Case, time_us: float, baseline_us: float | None) -> CaseTime:
-    traffic = bench.station.task.traffic(case)
-    return CaseTime(label(case), time_us, baseline_us, sum(traffic) if traffic else None)
-
-
-def _result(bench: Bench, lanes: list[Lane], baseline_us: float) -> Result:
-    station, ranked = bench.station, bench.station.task.benchmarks()[-1]
-    for lane in lanes:
-        if reason := race.unearned(bench, lane, ranked):
-            raise Fault("rejected", reason)
-    samples = [sample for lane in lanes for sample in lane.samples]
-    timing = stats.estimate([sample.us for sample in samples], station.policy)
-    host_us, hidden_us = median(sample.host_us for sample in samples), station.machine.hidden_us
-    result = Result(
-        "ok",
-        time_us=timing.mean,
-        error_us=timing.error,
-        baseline_us=baseline_us,
-        host_us=host_us,
-        samples=len(samples),
-        checks=sum(lane.entrant.checks for lane in lanes),
-        cases=[_case_time(bench, ranked, timing.mean, baseline_us)],
-        kernels=lanes[0].entrant.kernels,
-        assembly=lanes[0].entrant.assembly,
-    )
-    if hidden_us and host_us > 0.6 * hidden_us:
-        effect = "the excess is charged" if host_us > hidden_us else "a slower server would charge it"
-        result.warnings.append(
-            f"host time is {host_us:.0f} µs and the L2 fill hides {hidden_us:.0f}: {effect}"
-        )
-    written = next(filter(None, (lane.entrant.wrote_input for lane in lanes)), None)
-    if written and not bench.job.allow_input_writes:
-        reason = f"writes into its input (at {written}); --allow-input-writes lets it rank"
-        return replace(result, status="rejected", reason=reason)
-    return result
+    ours, baseline = race.race(bench, racers, [case], lambda t: len(t) >= policy.fewest, SCREEN_SECONDS)
+    baseline_us = None if baseline.fault else stats.estimate(baseline.times, policy).mean
+    return verdict.case_time(bench, case, stats.estimate(ours.times, policy).mean, baseline_us)
 
 
 def _wait_for_quiet(card: device.Card) -> list[str]:

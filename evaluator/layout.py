@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class Layout:
 
     device: torch.device
     end: int = 0
+    compact: bool = True  # Close the gaps in a strided view. An input keeps its strides.
     placed: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # An offset, and the bytes for it.
 
     def add(self, value: Any) -> Any:
@@ -30,23 +32,27 @@ class Layout:
             return value
         if kind in (torch.Tensor, torch.nn.Parameter):
             return self._add_tensor(value)
+        if kind is torch.dtype:
+            return {"dtype": str(value)}
         if isinstance(value, tuple):  # Named ones too, as torch's own functions return.
             return {"tuple": [self.add(item) for item in tuple.__iter__(value)]}
         if kind is list:
             return [self.add(item) for item in value]
-        if kind is dict:
-            return {"dict": [[self.add(key), self.add(item)] for key, item in value.items()]}
+        if kind in (dict, OrderedDict):
+            return {"dict": [[self.add(key), self.add(item)] for key, item in kind.items(value)]}
         if isinstance(value, torch.Tensor):
             raise Fault("rejected", f"returned a {kind.__name__}, a tensor subclass; return a plain tensor")
-        raise Fault("wrong", f"returned a {kind.__module__}.{kind.__name__}; return a torch.Tensor")
+        allowed = "return a torch.Tensor, or tuples, lists and dicts of tensors and plain values"
+        raise Fault("wrong", f"returned a {kind.__module__}.{kind.__name__}; {allowed}")
 
     def _add_tensor(self, tensor: torch.Tensor) -> Any:
+        grad = not self.compact and tensor.requires_grad
         tensor = torch.Tensor.detach(tensor)  # A new object, without methods that were set on the old one.
         if tensor.device.type != self.device.type or tensor.layout != torch.strided:
             found = f"a {tensor.layout} tensor on device {tensor.device}"
             raise Fault("wrong", f"returned {found}; return a dense one on {self.device.type}")
         tensor = torch.Tensor.resolve_neg(torch.Tensor.resolve_conj(tensor))
-        if _span(tensor.shape, tensor.stride()) > tensor.numel():
+        if self.compact and _span(tensor.shape, tensor.stride()) > tensor.numel():
             tensor = tensor.contiguous()
         start, size = int(tensor.storage_offset()), _span(tensor.shape, tensor.stride())
         content = _view(
@@ -55,7 +61,8 @@ class Layout:
         offset = self.end
         self.placed.append((offset, content))
         self.end += -(-len(content) // ALIGNMENT) * ALIGNMENT + GUARD_BYTES
-        return {"at": offset, "dtype": str(tensor.dtype), "shape": tensor.shape, "stride": tensor.stride()}
+        form = {"dtype": str(tensor.dtype), "shape": tensor.shape, "stride": tensor.stride()}
+        return form | {"at": offset, "grad": grad}
 
 
 def build(tree: Any, buffer: torch.Tensor, copy: bool = False) -> Any:
@@ -68,6 +75,8 @@ def build(tree: Any, buffer: torch.Tensor, copy: bool = False) -> Any:
         return tuple(build(item, buffer, copy) for item in tree["tuple"])
     if "dict" in tree:
         return {build(key, buffer, copy): build(item, buffer, copy) for key, item in tree["dict"]}
+    if "at" not in tree:
+        return DTYPES[tree["dtype"]]
     dtype, shape, stride = DTYPES[tree["dtype"]], tree["shape"], tree["stride"]
     start, size = tree["at"], _span(shape, stride)
     if not 0 <= start <= start + size * dtype.itemsize <= len(buffer):
@@ -77,7 +86,15 @@ def build(tree: Any, buffer: torch.Tensor, copy: bool = False) -> Any:
         start : start + size * dtype.itemsize
     ]  # So it looks freshly allocated.
     tensor = _view(storage, dtype, 0, size).as_strided(shape, stride)
-    return tensor.clone() if copy else tensor
+    tensor = tensor.clone() if copy else tensor
+    return tensor.requires_grad_() if tree.get("grad") else tensor
+
+
+def same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two runs of bytes are equal. Eight at a time where that is possible, which is far faster."""
+    split = 0 if int(a.storage_offset()) % 8 or int(b.storage_offset()) % 8 else len(b) // 8 * 8
+    words = not split or torch.equal(a[:split].view(torch.int64), b[:split].view(torch.int64))
+    return words and (split == len(b) or torch.equal(a[split:], b[split:]))
 
 
 def _span(shape: Any, stride: Any) -> int:

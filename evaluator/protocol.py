@@ -40,6 +40,14 @@ class Fault(Exception):
         self.reason = reason
 
 
+class TaskFault(Fault):
+    """The task's own code has failed, which is no fault of a candidate's."""
+
+    def __init__(self, case: str, cause: str) -> None:
+        super().__init__("infra_error", f"the task is at fault, at {case}: {cause}")
+        self.cause = cause
+
+
 @dataclass(frozen=True)
 class Problem:
     """A task as it is kept and sent: with this, a judge needs no file of the user's."""
@@ -146,6 +154,8 @@ class Brief:
     format: Format = "built_in"
     timing: Timing = "fill"
     sources: dict[str, str] = field(default_factory=dict)  # The files that define a user's task.
+    timed: list[str] = field(default_factory=list)  # Its ranked cases.
+    tested: list[str] = field(default_factory=list)  # Its cases that are checked and not timed.
     gpus: list[str] = field(default_factory=list)  # The leaderboard's cards, if it names its own.
 
 

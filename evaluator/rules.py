@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 MAX_BYTES = 1_000_000
 GPUS = ("B200", "H100", "A100", "L4")
 DIRECTIVE = re.compile(r"^(#|//)!POPCORN\b.*\n?", re.MULTILINE)
 
 
-def with_header(source: str, leaderboard: str, gpu: str) -> str:
+def is_ranked_on(gpu: str, gpus: Sequence[str] = ()) -> bool:
+    """`gpus` are the cards of a leaderboard that names its own."""
+    return gpu.upper() in map(str.upper, gpus or GPUS)
+
+
+def with_header(source: str, leaderboard: str, gpu: str, gpus: Sequence[str] = ()) -> str:
     """The program under its directives, each once. A card with no leaderboard gets no `gpu` line."""
     header = f"#!POPCORN leaderboard {leaderboard}\n"
-    if gpu.upper() in GPUS:
+    if is_ranked_on(gpu, gpus):
         header += f"#!POPCORN gpu {gpu.upper()}\n"
     comments = re.match(r"(\s*#.*\n?)*", source)
     assert comments

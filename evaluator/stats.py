@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 
-from .protocol import Comparison, Verdict
+from .protocol import Comparison, Ranking, Verdict
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ def estimate(samples: Sequence[float], policy: Policy) -> Estimate:
     mean = fmean(kept)
     variance = sum((sample - mean) ** 2 for sample in kept) / max(len(kept) - 1, 1)
     return Estimate(mean, math.sqrt(variance / len(kept)))
+
+
+def rank(times: Sequence[float], ranking: Ranking) -> float:
+    """One score from the times of the ranked cases."""
+    return geometric_mean(times) if ranking == "geom" and len(times) > 1 else fmean(times)
 
 
 def compare(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]], policy: Policy) -> Comparison:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -28,6 +29,15 @@ def generate_input(seed, **case):
 """
 
 
+@dataclass(frozen=True)
+class Form:
+    """What becomes of the tensors of one case's input, which are numbered in order."""
+
+    outputs: frozenset[int] = frozenset()  # Buffers for the result.
+    updated: frozenset[int] = frozenset()  # Read, and written in place.
+    answer_bytes: int | None = None  # Given by a task whose `mismatch` runs the reference by itself.
+
+
 class Task(ABC):
     name: str
     description: str
@@ -38,6 +48,8 @@ class Task(ABC):
     timeout = 30.0
     ranking: Ranking = "last"
     timing: Timing = "fill"
+    seed_bits = 63
+    ranked_first = False  # Whether a program meets the ranked cases before the tests.
     entry = "submission"  # The module, of `files` or the program itself, that has `custom_kernel`.
 
     def __init__(self, device: torch.device) -> None:
@@ -63,6 +75,9 @@ class Task(ABC):
     @abstractmethod
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
         """What is wrong with the values of `output`, whose types and shapes are right."""
+
+    def form(self, case: Case) -> Form:
+        return Form(frozenset(self.outputs))
 
     def traffic(self, case: Case) -> tuple[int, int] | None:
         """The fewest bytes that a kernel must read and write, if memory is what bounds it."""

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 
 from . import cuda
-from .protocol import Fault
+from .protocol import Fault, Timing
 
 Style = Literal[
     "plain",  # Not timed. The output is read when the device is idle.
@@ -23,6 +23,7 @@ Style = Literal[
 ]
 FILL_BYTES = 256 << 20
 LATE_CYCLES = 2_000_000  # About a millisecond, in which the host gets well ahead of the card.
+GRAPH_CYCLES = 8_000_000  # Hides the host's time. The same for all, so the judge's clock can allow for it.
 
 Tensor: Any = torch._C.TensorBase  # A C type, whose methods cannot be replaced.
 
@@ -59,8 +60,9 @@ class CpuTimer:
 
 
 class CudaTimer(CpuTimer):
-    def __init__(self) -> None:
+    def __init__(self, timing: Timing) -> None:
         super().__init__()
+        self._timing = timing
         self._event: Any = torch._C._CudaEventBase
         self._synchronize, self._sleep = torch._C._cuda_synchronize, torch._C._cuda_sleep
         self._empty, self._stream = torch.empty, torch.cuda.current_stream
@@ -97,7 +99,13 @@ class CudaTimer(CpuTimer):
         event.record(event(enable_timing=True), stream())
         self._synchronize()
         start, end = event(enable_timing=True), event(enable_timing=True)
-        if style == "timed":  # Fill L2 with dirty lines, and do not wait: the fill hides some host time.
+        timing = self._timing if style == "timed" else None
+        if timing == "graph":
+            self._sleep(GRAPH_CYCLES)
+        if timing in (
+            "fill",
+            "graph",
+        ):  # Fill L2 with dirty lines, and do not wait: the fill hides some host time.
             Tensor.fill_(self._empty(FILL_BYTES // 8, dtype=torch.int64, device="cuda"), 1)
         elif style == "late":
             self._sleep(LATE_CYCLES)
@@ -109,6 +117,9 @@ class CudaTimer(CpuTimer):
         returned = clock()
         event.record(end, last := stream())
 
+        if timing == "wall":
+            self._synchronize()
+        waited = clock()
         if style == "plain":
             self.settle()
         snapshot(output)
@@ -117,7 +128,8 @@ class CudaTimer(CpuTimer):
             raise Fault("rejected", "changed the current CUDA stream, so the timer would miss its work")
         if _reserved_l2() != self._reserved_l2:
             raise Fault("rejected", "set aside L2 for persisting data, which changes the machine")
-        return event.elapsed_time(start, end) * 1e3, (returned - called) / 1e3
+        us = (waited - called) / 1e3 if timing == "wall" else event.elapsed_time(start, end) * 1e3
+        return us, (returned - called) / 1e3
 
 
 def _reserved_l2() -> object:

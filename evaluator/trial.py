@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from .layout import POISON, Layout
-from .task import Case, Task
+from .layout import POISON, Layout, same
+from .protocol import Fault, TaskFault
+from .task import Case, Task, label
+
+SLACK_BYTES = 256 << 20  # Room for an output of the wrong dtype or shape, so that the reason can name it.
+_task_runs = threading.RLock()  # A task may use torch's one global generator, and set its global flags.
 
 
 class Trial:
     def __init__(self, task: Task, case: Case) -> None:
         self.task, self.case = task, case
-        self._data = task.generate(case, secrets.randbits(63))
-        self._expected = task.reference(self._data)
-        inputs, answer = Layout(task.device), Layout(task.device)
-        self.tree = inputs.add(self._data)
-        answer.add(self._expected)
-        self.size = inputs.end
-        self.arena_size = inputs.end + 2 * answer.end + (1 << 16)  # Room to see a wrong dtype or shape.
-        self._inputs = [place for index, place in enumerate(inputs.placed) if index not in task.outputs]
+        inputs, answer = Layout(task.device, compact=False), Layout(task.device)
+        with self._running_the_task():
+            form = task.form(case)
+            self.data = task.generate(case, secrets.randbits(task.seed_bits))
+            self.tree = inputs.add(self.data)
+            self._in_place = [(inputs.placed[i][1], inputs.placed[i][1].clone()) for i in form.updated]
+            self._expected = task.reference(self.data) if form.answer_bytes is None else None
+            answer.add(self._expected)
+        self._has_answer = form.answer_bytes is None
+        self.size, self.answer_size = inputs.end, form.answer_bytes or answer.end
+        self.arena_size = self.size + self.answer_size + min(self.answer_size, SLACK_BYTES) + (1 << 16)
+        self._inputs = [place for index, place in enumerate(inputs.placed) if index not in form.outputs]
+        writable = form.outputs | form.updated
+        self._read_only = [place for index, place in enumerate(inputs.placed) if index not in writable]
         starts = [offset for offset, _ in inputs.placed] + [inputs.end]
         self._guards = [
             (at + len(part), end) for (at, part), end in zip(inputs.placed, starts[1:], strict=True)
@@ -29,6 +45,7 @@ class Trial:
 
     def stage(self, arena: torch.Tensor) -> None:
         """Write the input, with poison in the output buffers and all round."""
+        self.restore()
         end = 0
         for offset, content in self._inputs:
             arena[end:offset].fill_(POISON)
@@ -37,22 +54,56 @@ class Trial:
         arena[end : self.size].fill_(POISON)
 
     def input_changed(self, arena: torch.Tensor) -> bool:
-        return not all(_same(arena[at : at + len(content)], content) for at, content in self._inputs)
+        return not all(same(arena[at : at + len(content)], content) for at, content in self._read_only)
 
     def guard_changed(self, arena: torch.Tensor) -> bool:
-        return bool(torch.cat([arena[start:end] for start, end in self._guards]).ne(POISON).any())
+        guards = [arena[start:end] for start, end in self._guards]
+        return bool(guards and torch.cat(guards).ne(POISON).any())
+
+    def answer(self) -> Any:
+        """The reference's output, in memory that no check will write to."""
+        if self._has_answer:
+            return self._expected
+        with self._running_the_task():
+            self.restore()
+            return tree_map_only(torch.Tensor, lambda t: t.detach().clone(), self.task.reference(self.data))
 
     def mismatch(self, output: Any) -> str | None:
-        return _form_mismatch(output, self._expected) or self.task.mismatch(
-            self.case, self._data, output, self._expected
-        )
+        if self._has_answer and (problem := _form_mismatch(output, self._expected)):
+            return problem
+        try:
+            return self._check(output)
+        except TaskFault as fault:
+            self._check(answer := self.answer())  # If it can check the reference, the output is to blame.
+            return _form_mismatch(output, answer) or f"the task's check fails on it: {fault.cause}"
+
+    def _check(self, output: Any) -> str | None:
+        with self._running_the_task():
+            self.restore()
+            return self.task.mismatch(self.case, self.data, output, self._expected)
+
+    def restore(self) -> None:
+        """Undo what a reference that works in place has done."""
+        for content, original in self._in_place:
+            content.copy_(original)
+
+    @contextlib.contextmanager
+    def _running_the_task(self) -> Iterator[None]:
+        with _task_runs:
+            try:
+                yield
+            except (torch.OutOfMemoryError, TaskFault):
+                raise
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever a user's code raises
+                raise TaskFault(label(self.case), _described(error)) from None
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Eight bytes at a time where that is possible, which is several times as fast."""
-    split = 0 if int(b.storage_offset()) % 8 else len(b) // 8 * 8
-    words = not split or torch.equal(a[:split].view(torch.int64), b[:split].view(torch.int64))
-    return words and (split == len(b) or torch.equal(a[split:], b[split:]))
+def _described(error: BaseException) -> str:
+    if isinstance(error, Fault):
+        return f"it {error.reason}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).name == "reference.py"]
+    place = f" (reference.py, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip()[:600]}{place}"
 
 
 def _form_mismatch(output: Any, expected: Any) -> str | None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import layout, timer
+from . import inductor, layout, timer
 from .arena import PAGE, Arena, private
 from .channel import Channel
 from .compilers import Compilers
@@ -38,7 +38,7 @@ COMPILER_ERRORS = (
 class Worker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._arena: Arena | None = None
+        self._mapped: list[Arena] = []  # The one that the judge shares comes first.
         self._calls = 0
         self._may_pause = True
 
@@ -48,7 +48,7 @@ class Worker:
         self._compilers = None
         if self._device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(CARD_SHARE)
-            self._timer, self._compilers = CudaTimer(), Compilers(self._off_card)
+            self._timer, self._compilers = CudaTimer(request["timing"]), Compilers(self._off_card)
         own = (timer, CpuTimer, CudaTimer, self._timer, layout, layout.Layout, Channel, Worker)
         self._seal = Seal([globals(), *map(vars, own)])
         return {}
@@ -74,14 +74,20 @@ class Worker:
         self._timer.settle()
         return {}
 
-    def call(self, request: Json) -> Json:
+    def map(self, request: Json) -> Json:
+        """Let go of the memory that holds the input, and take the judge's new arena if one has come."""
+        self._room = torch.empty(0)
+        while self._mapped:
+            self._mapped.pop().close()
         if self._channel.fds:
-            if self._arena:
-                self._arena.close()
-            self._arena = Arena(self._device, request["arena"], self._channel.fds[0])
-            self._room = torch.empty(0)
-        assert self._arena
-        shared, size, reply = self._arena.bytes, request["size"], dict[str, Any]()
+            self._mapped.append(Arena(self._device, request["arena"], self._channel.fds[0]))
+        if request.get("lent"):  # Not from torch, which would keep it after the call.
+            self._mapped.append(Arena(self._device, request["lent"] + PAGE))
+            self._room = self._mapped[1].bytes
+        return {}
+
+    def call(self, request: Json) -> Json:
+        shared, size, reply = self._mapped[0].bytes, request["size"], dict[str, Any]()
         if len(self._room) < size + PAGE:
             self._room = private(self._device, size + PAGE)
         # The input keeps its address for two calls, then moves: a program may rely on neither.
@@ -103,10 +109,14 @@ class Worker:
         with contextlib.ExitStack() as stack:
             if request["watch"] and self._compilers:
                 stack.enter_context(self._compilers.watch(reply, request["assembly"]))
+            if request["watch"]:
+                stack.enter_context(inductor.watch(reply))
             if request["profile"]:
                 kernel = _profiled(kernel)
             times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
         self._seal.check()
+        if request["watch"] and self._compilers:
+            reply["reserved"] = torch.cuda.max_memory_reserved()
         if request["audit"]:  # The judge wants to see what became of the input.
             self._timer.copy(shared[:size], live)
             self._timer.settle()
@@ -160,7 +170,7 @@ def _spin(channel: Channel) -> None:
 
 def work(channel: Channel) -> None:
     worker = Worker(channel)
-    steps = {"start": worker.start, "load": worker.load, "call": worker.call}
+    steps = {"start": worker.start, "load": worker.load, "map": worker.map, "call": worker.call}
     while (request := channel.receive(max_fds=1))["step"] != "end":
         try:
             reply = steps[request["step"]](request)

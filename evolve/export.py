@@ -1,4 +1,4 @@
-"""A confirmed kernel as a leaderboard submission: the file that was measured, under its header."""
+"""A confirmed kernel as a submission: the file that was measured, under any header that it needs."""
 
 from __future__ import annotations
 
@@ -21,18 +21,21 @@ class Export:
 
 
 def export(archive: Archive, candidate: Candidate, path: Path) -> Export:
-    text, leaderboard, gpu = archive.source(candidate), archive.brief.leaderboard, archive.gpu.upper()
-    command, notes = None, []
-    if leaderboard is None:
+    text, brief, gpu = archive.source(candidate), archive.brief, archive.gpu.upper()
+    command, notes, leaderboard = None, [], brief.leaderboard
+    if brief.format == "kernelbench":
+        backend = "triton" if "triton.jit" in text else "cuda"
+        notes.append(f"It defines ModelNew. Give it to KernelBench with backend={backend}.")
+    elif leaderboard is None:
         notes.append("This is a CPU kernel, for which there is no leaderboard, so the file has no header.")
     else:
-        text = rules.with_header(text, leaderboard, gpu)
+        text = rules.with_header(text, leaderboard, gpu, brief.gpus)
         if reason := rules.violation(text):
             raise UsageError(
                 f"{candidate.id} cannot be submitted: {reason}\nMend a copy of "
                 f"{archive.store.path(str(candidate.digest))}, or export another with --id."
             )
-        if gpu in rules.GPUS:
+        if rules.is_ranked_on(gpu, brief.gpus):
             file = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
             command = (
                 f"popcorn submit {file} --leaderboard {leaderboard} --gpu {gpu} --mode leaderboard --no-tui"

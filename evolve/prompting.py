@@ -19,6 +19,8 @@ from .selection import Plan
 
 BUILT_IN = Path(__file__).with_name("prompts")
 FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
+SEEDS = 16  # They come first in a run.
+OUTGROWN = 0.8  # Of the time of `torch.compile`. A faster parent has little to learn from Inductor's code.
 MAX_ASIDE = 16_000  # Characters of a program or a reply that is shown beside the parent.
 
 
@@ -102,6 +104,7 @@ class Prompter:
             ],
             "failure": failure,
             "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
+            "compiled": None if lean else self._compiled(plan.parent),
             "history": [] if lean else self._history(),
             "hint": self.hint,
             "lean": lean,
@@ -133,6 +136,16 @@ class Prompter:
             counters,
             {name: times for name, times in knobs.items() if len(times) > 1},
         )
+
+    def _compiled(self, parent: Candidate) -> Result | None:
+        """The result of a seed that uses `torch.compile`, until the search has left it well behind."""
+        if self.archive.brief.format == "built_in":
+            return None
+        for seed in self.archive.store.select(Candidate, "WHERE number <= ? AND origin = 'seed'", SEEDS):
+            if seed.score and (result := self.archive.result(seed)).inductor:
+                ahead = parent.origin != "seed" and parent.score and parent.score < OUTGROWN * seed.score
+                return None if ahead else result
+        return None
 
     def _reply(self, failure: Candidate) -> str | None:
         ticket = self.archive.store.first(Ticket, "WHERE id = ?", failure.ticket)

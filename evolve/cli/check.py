@@ -13,7 +13,9 @@ from ..text import machine_warnings, microseconds
 from . import options, terminal
 from .options import TARGET, TIMEOUT, AsJson
 
-File = Annotated[Path, Argument(metavar="FILE", help="A Python file that defines custom_kernel(data).")]
+File = Annotated[
+    Path, Argument(metavar="FILE", help="A Python file that defines custom_kernel(data), or ModelNew.")
+]
 Against = Annotated[
     Path | None, Option(metavar="OTHER", help="Time this file in turn, and say which is faster.")
 ]
@@ -68,9 +70,10 @@ def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
         if machine.floor_us:
             above = 100 * (result.time_us / machine.floor_us - 1)
             lines.append(f"{above:.1f}% above the floor ({microseconds(machine.floor_us)})")
+    width = max([18, *(len(case.case) for case in result.cases)])
     for case in result.cases:
         lines.append(
-            f"  {case.case:<18}{microseconds(case.time_us):>14}   baseline {microseconds(case.baseline_us)}"
+            f"  {case.case:<{width}}{microseconds(case.time_us):>14}   baseline {microseconds(case.baseline_us)}"
         )
     for kernel in result.kernels:
         lines.append(

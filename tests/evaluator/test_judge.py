@@ -105,7 +105,7 @@ def custom_kernel(data):
 def test_shrinking_the_shared_memory_costs_one_candidate(cpu):
     source = """import os, sys
 def custom_kernel(data):
-    os.ftruncate(sys._getframe(2).f_locals["self"]._arena.fd, 0)
+    os.ftruncate(sys._getframe(2).f_locals["self"]._mapped[0].fd, 0)
 """
     assert "PermissionError" in cpu.evaluate(Job(source)).reason and cpu.alive
 
