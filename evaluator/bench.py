@@ -18,7 +18,7 @@ from .trial import Trial
 from .turns import Turn
 
 BUILD_SECONDS = 400  # `load_inline` takes about 90.
-TUNING_SECONDS = 150
+COMPILE_SECONDS = 150
 
 
 @dataclass
@@ -67,9 +67,9 @@ class Bench:
         task = self.station.task
         if self.job.timeout and source != task.baseline:
             return self.job.timeout
-        tunes_itself = re.search(r"torch\.compile|autotune", source)
+        compiles_slowly = re.search(r"torch\.compile|autotune|\bnvcc\b", source)
         return (
             task.timeout
             + BUILD_SECONDS * builds.builds_extension(source)
-            + TUNING_SECONDS * bool(tunes_itself)
+            + COMPILE_SECONDS * bool(compiles_slowly)
         )
