@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..closeness import difference
 from ..protocol import Brief, Problem
-from ..task import Case, Task, label
+from ..task import Case, Form, Task, label
 from . import models, signed
 
 OWN: Case = {"inputs": "get_inputs()"}
@@ -66,7 +66,7 @@ class KernelBench(Task):
         self.name = problem.name
         self._source = problem.files["reference.py"]
         self.baseline = self._source.rstrip() + "\n" + BASELINE
-        self._writes_input: bool | None = None
+        self._written: frozenset[int] | None = None  # Which inputs the model writes to.
         self._takes_floats: bool | None = None
 
     def tests(self) -> Sequence[Case]:
@@ -81,12 +81,19 @@ class KernelBench(Task):
 
     def reference(self, data: Any) -> Any:
         """Inputs run to gigabytes, so they are copied only until the model is seen to leave them alone."""
-        if self._writes_input is False:
+        if self._written == frozenset():
             return self._model(data)
         copy = tree_map_only(torch.Tensor, torch.clone, data)
         output = self._model(copy)
-        self._writes_input = self._writes_input or not all(map(torch.equal, _tensors(data), _tensors(copy)))
+        pairs = enumerate(zip(_tensors(data), _tensors(copy), strict=True))
+        # The version counts a write that changes nothing, as an in-place ReLU's does on positive values.
+        self._written = frozenset(i for i, (old, new) in pairs if new._version or not torch.equal(old, new))
         return output
+
+    def form(self, case: Case) -> Form:
+        if self._written is None:
+            self.reference(self.generate(OWN, models.SEED))
+        return Form(updated=self._written or frozenset())
 
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
         for place, got, wanted in _pairs(output, expected):
