@@ -65,7 +65,7 @@ class Referee:
             return None
         bar, doubt = self._best_score(leader) * (1 - self.margin), self.fruitless > 0
         challenger = self._unspoiled(self.store.select(Candidate, UNMET, leader.id, bar, doubt, FIELD))
-        return challenger and Duty(challenger, "confirm", leader)
+        return Duty(challenger, "confirm", leader) if challenger else None
 
     def retiming(self) -> Duty | None:
         """The leader's, if it was confirmed on another card than the home, or with other libraries."""

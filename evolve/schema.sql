@@ -3,7 +3,7 @@
 
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);  -- Values are JSON.
 
--- Each card that the run has used, and again for each set of library versions.
+-- Each card that has given a result, or was the home card, and again for each set of library versions.
 CREATE TABLE machines (number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE, survey TEXT NOT NULL);
 
 -- Every proposal. Those whose status is 'queued' are the queue.
@@ -31,6 +31,7 @@ CREATE TABLE candidates (
 CREATE INDEX by_status ON candidates (status, score);
 CREATE INDEX by_fingerprint ON candidates (fingerprint);
 CREATE INDEX by_structure ON candidates (structure, score);
+CREATE INDEX variants ON candidates (structure);  -- In the order of their numbers.
 CREATE INDEX to_repair ON candidates (number) WHERE repairs > 0;
 
 -- Every job that a judge has answered. The leader is the latest promoted candidate that is still 'ok'.
@@ -82,7 +83,7 @@ CREATE TABLE structures (
     asked INTEGER NOT NULL
 );
 CREATE INDEX tunable ON structures (score) WHERE untried > 0;
-CREATE INDEX untuned ON structures (tried) WHERE untried > 0;
+CREATE INDEX untuned ON structures (tried, score) WHERE untried > 0;
 
 CREATE TABLE residents (
     island INTEGER NOT NULL,

@@ -20,6 +20,7 @@ from .records import Candidate, Evaluation, Structure, Ticket
 FORMAT = 1
 APPLICATION = int.from_bytes(b"evlv")
 FILE = "archive.sqlite"
+UNFINISHED = "{} is empty: it is being made, or was stopped before it began. If so, remove it and start anew."
 # No write-ahead log: it works neither on a network file system nor in a read-only folder.
 PRAGMAS = ("foreign_keys = ON", "journal_mode = PERSIST", "synchronous = NORMAL", "temp_store = MEMORY")
 Record = TypeVar("Record", Candidate, Evaluation, Structure, Ticket)
@@ -32,7 +33,7 @@ COLUMNS = {
 class Store:
     """For one thread. Other processes may read and write the same run meanwhile."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, new: bool = False) -> None:
         self.folder = folder
         self._in_batch = self._in_step = False
         self._on_commit: list[Callable[[], object]] = []
@@ -48,6 +49,8 @@ class Store:
             self._started = time.monotonic() - self.get("clock", 0.0)
         except sqlite3.Error as error:
             raise UsageError(f"Cannot open {folder / FILE}: {error}. Restore it from a copy.") from None
+        if not new and self.value("SELECT 1 FROM meta") is None:
+            raise UsageError(UNFINISHED.format(folder))
 
     @classmethod
     def create(cls, folder: Path) -> Store:
@@ -56,9 +59,11 @@ class Store:
         stamp = f"PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT};"
         with contextlib.closing(sqlite3.connect(folder / FILE)) as db:
             db.executescript(f"BEGIN; {stamp} {schema} COMMIT;")
-        return cls(folder)
+        return cls(folder, new=True)
 
     def _check_format(self) -> None:
+        if self.value("PRAGMA page_count") == 0:
+            raise UsageError(UNFINISHED.format(self.folder))
         if self.value("PRAGMA application_id") != APPLICATION:
             raise UsageError(f"{self.folder} is not a run: its {FILE} is not evolve's. Try `evolve list`.")
         if (found := self.value("PRAGMA user_version")) > FORMAT:

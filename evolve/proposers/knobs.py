@@ -6,11 +6,12 @@ about a load policy or a block size is not learned again for the next.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 import random
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 from ..program import Knob, Value
 
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     import optuna
 
 Point = tuple[int, ...]  # For each knob, the index of its value.
+T = TypeVar("T")
 RANDOM_TRIALS = 3
+WALKS = 200
 REMEMBERED = 100  # The sampler slows as trials pile up, so it keeps so many of the best, and of the latest.
 
 
@@ -40,7 +43,7 @@ class Grid:
 
     def point(self, setting: Mapping[str, Value]) -> Point | None:
         try:
-            return tuple(values.index(setting[name]) for name, values in self.choices.items())
+            return tuple([values.index(setting[name]) for name, values in self.choices.items()])
         except (KeyError, ValueError):  # A first guess that was not among the declared choices.
             return None
 
@@ -48,17 +51,18 @@ class Grid:
         return {name: values[i] for (name, values), i in zip(self.choices.items(), point, strict=True)}
 
     def free_near(self, point: Point, taken: Collection[Point], chance: random.Random) -> Point:
-        """By ever longer random walks. There has to be a free one."""
+        """By ever longer random walks, and in a grid that is all but full by a search. One has to be free."""
         knobs = list(self.choices.values())
-        for attempt in itertools.count():
+        for attempt in range(WALKS):
             nearby = list(point)
             for _ in range(math.ceil(attempt / 12)):
                 values = knobs[k := chance.randrange(len(knobs))]
                 step = max(0, min(len(values) - 1, nearby[k] + chance.choice((-1, 1))))
                 nearby[k] = step if _numeric(values) and attempt < 48 else chance.randrange(len(values))
             if tuple(nearby) not in taken:
-                break
-        return tuple(nearby)
+                return tuple(nearby)
+        everywhere = itertools.product(*(chance.sample(range(len(values)), len(values)) for values in knobs))
+        return next(other for other in everywhere if other not in taken)
 
 
 class Family:
@@ -76,16 +80,16 @@ class Family:
         self.study.tell(trial, state=TrialState.FAIL)  # `tell` adds the setting that was run in the end.
         return grid.free_near(tuple(trial.params[key] for key in grid.space), taken, self.chance)
 
-    def tell(self, grid: Grid, point: Point, score: float) -> None:
-        """Lower is better, and a failure is infinite."""
+    def tell(self, grid: Grid, results: list[tuple[Point, float]]) -> None:
+        """Oldest first. Lower is better, and a failure is infinite."""
         from optuna.trial import create_trial
 
-        params = dict(zip(grid.space, point, strict=True))
-        self.trials.append(create_trial(params=params, distributions=dict(grid.space), value=score))
-        self.study.add_trial(self.trials[-1])
+        for point, score in _memorable(results, lambda result: result[1]):
+            params = dict(zip(grid.space, point, strict=True))
+            self.trials.append(create_trial(params=params, distributions=dict(grid.space), value=score))
+            self.study.add_trial(self.trials[-1])
         if len(self.trials) >= 3 * REMEMBERED:
-            best = sorted(self.trials[:-REMEMBERED], key=lambda trial: trial.value or 0)[:REMEMBERED]
-            self._start(best + self.trials[-REMEMBERED:])
+            self._start(_memorable(self.trials, lambda trial: trial.value or 0))
 
     def _start(self, trials: list[optuna.trial.FrozenTrial]) -> None:
         import optuna
@@ -95,6 +99,12 @@ class Family:
         sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, multivariate=False, seed=seed)
         self.trials, self.study = trials, optuna.create_study(sampler=sampler)
         self.study.add_trials(trials)
+
+
+def _memorable(trials: list[T], score: Callable[[T], float]) -> list[T]:
+    if len(trials) <= 2 * REMEMBERED:
+        return trials
+    return heapq.nsmallest(REMEMBERED, trials[:-REMEMBERED], key=score) + trials[-REMEMBERED:]
 
 
 def _numeric(values: tuple[Value, ...]) -> bool:

@@ -15,6 +15,12 @@ from .knobs import Family, Grid, Point
 FIRST_TRIALS = 3  # Before a structure is judged.
 HOPELESS = 3.0  # Times the best score: no setting of the knobs closes such a gap.
 CONTENDERS = 24
+NEWCOMERS = f"""
+    INDEXED BY untuned WHERE untried > 0 AND tried IN {tuple(range(FIRST_TRIALS + 1))} AND score < ?
+    ORDER BY tried, score"""
+TRIALS = """
+    SELECT number, knobs_json, status, score FROM candidates WHERE structure = ? AND number >= ?
+    ORDER BY number"""
 
 
 @dataclass
@@ -26,6 +32,20 @@ class Subject:
     taken: set[Point] = field(default_factory=set)
     waiting: dict[int, Point] = field(default_factory=dict)  # By the candidate's number.
     read: int = 0  # The last candidate that it knows of.
+
+    def read_up(self, trials: list[tuple[int, str, str, float | None]]) -> None:
+        settings, results = json.loads(f"[{','.join(trial[1] for trial in trials)}]"), []
+        for (number, _, status, score), setting in zip(trials, settings, strict=True):
+            point = self.grid.point(setting) if number > self.read else self.waiting.pop(number, None)
+            if point is None:
+                continue
+            self.taken.add(point)
+            if status == "queued":
+                self.waiting[number] = point
+            elif status != "infra_error":
+                results.append((point, score or math.inf))
+        self.read = max(self.read, trials[-1][0] if trials else 0)
+        self.family.tell(self.grid, results)
 
 
 class Tuner:
@@ -69,8 +89,7 @@ class Tuner:
 
     def _choose(self, contenders: list[Structure]) -> Structure:
         """A few trials for each newcomer, and after that by promise."""
-        young = "INDEXED BY untuned WHERE untried > 0 AND tried <= ? AND score < ? ORDER BY tried, score"
-        if newcomer := self.store.first(Structure, young, FIRST_TRIALS, HOPELESS * contenders[0].score):
+        if newcomer := self.store.first(Structure, NEWCOMERS, HOPELESS * contenders[0].score):
             return newcomer
         return self.chance.choices(contenders, [_promise(each, contenders) for each in contenders])[0]
 
@@ -80,22 +99,7 @@ class Tuner:
         for structure in structures:
             subject = self.subjects.get(structure.id) or self._admit(structure)
             since = min(subject.waiting, default=subject.read + 1)
-            trials = (
-                "SELECT number, knobs_json, status, score FROM candidates WHERE structure = ? AND number >= ?"
-            )
-            for number, knobs, status, score in self.store.rows(
-                f"{trials} ORDER BY number", structure.id, since
-            ):
-                if number > subject.read and (point := subject.grid.point(json.loads(knobs))):
-                    subject.taken.add(point)
-                    subject.waiting[number] = point
-                subject.read = max(subject.read, number)
-                if (
-                    status != "queued"
-                    and (point := subject.waiting.pop(number, None))
-                    and status != "infra_error"
-                ):
-                    subject.family.tell(subject.grid, point, score or math.inf)
+            subject.read_up(self.store.rows(TRIALS, structure.id, since))
 
     def _admit(self, structure: Structure) -> Subject:
         grid = Grid(program.knobs(self.archive.source(self.archive.candidate(structure.best))))

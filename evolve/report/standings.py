@@ -52,7 +52,7 @@ class Standings:
     def card_of(self, candidate: Candidate) -> str | None:
         """The card that gave its time. Where the run has had several of one name, with a number."""
         machine = self.timed_on(candidate)
-        return machine and self.title(machine)
+        return self.title(machine) if machine else None
 
     def title(self, machine: Machine) -> str:
         alike = [other for other in self.machines.values() if other.name == machine.name]
