@@ -72,6 +72,8 @@ class Entrant:
     def call(self, trial: Trial, style: Style, audit: bool = True, **flags: bool) -> Sample:
         """Run on one input, and raise a Fault unless the output is right. `flags` are the worker's."""
         doing, lent = f"at {label(trial.case)}", memory.is_lent(trial)
+        if style == "plain":  # In these calls a worker comes to its full size.
+            memory.give_back()
         if lent or not self._arena or self._arena.size < trial.arena_size:
             self._close_arena()
             self._arena = self._spare.take(self._task.device, trial.arena_size)

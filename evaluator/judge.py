@@ -48,6 +48,7 @@ class Judge:
                 raise UsageError(
                     f"The baseline, {task.baseline_name}, fails here: {reason}\n{remedy}"
                 ) from None
+            memory.give_back()
         self._seats = memory.Seats(self.station.machine.jobs)
 
     def evaluate(self, job: Job) -> Result:
@@ -61,6 +62,7 @@ class Judge:
                 with room.alone():
                     torch.cuda.empty_cache()
                     result = self._attempt(job)
+            memory.give_back()
         return replace(result, seconds=time.monotonic() - started, machine=self.station.machine)
 
     def _attempt(self, job: Job) -> Result:

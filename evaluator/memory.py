@@ -6,10 +6,12 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
-from .trial import Trial
+if TYPE_CHECKING:
+    from .trial import Trial
 
 CONTEXT_BYTES = 700 << 20
 USABLE = 0.9
@@ -28,6 +30,12 @@ def footprint(trial: Trial, in_worker: int) -> int:
 def jobs_that_fit(footprint: int) -> int:
     """Beside the judge's own peak, which is counted once since it runs the task for one job at a time."""
     return max(1, int((USABLE * _total() - torch.cuda.max_memory_allocated()) // footprint))
+
+
+def give_back() -> None:
+    """Return what torch keeps for later, if it is enough for another process to miss."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _total() / 16:
+        torch.cuda.empty_cache()
 
 
 @functools.cache

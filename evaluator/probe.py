@@ -41,15 +41,20 @@ def _hold_to_own_check(task: Task, case: Case) -> None:
 
 
 def _weaknesses(task: Task) -> list[str]:
-    fooled: dict[str, Case] = {}
-    for case in (*task.tests()[:1], task.ranked()[-1]):
-        trial = Trial(task, case)
-        fooled |= {name: case for name, output in _idle_outputs(trial) if not trial.mismatch(output)}
+    case = task.ranked()[-1]
+    fooled = _passes(task, case)
+    if task.brief().format == "kernelbench":  # Its test has the ranked shapes, and so looks no different.
+        fooled = [name for name in fooled if name in _passes(task, task.tests()[0])]
     return [
         f"the task's check passes {name} (at {label(case)}), so a kernel that does nothing could win. "
         "Tighten the check, and read the winner"
-        for name, case in fooled.items()
+        for name in fooled
     ]
+
+
+def _passes(task: Task, case: Case) -> list[str]:
+    trial = Trial(task, case)
+    return [name for name, output in _idle_outputs(trial) if not trial.mismatch(output)]
 
 
 def _idle_outputs(trial: Trial) -> Iterator[tuple[str, Any]]:

@@ -56,6 +56,9 @@ def serve(channel: Channel) -> None:
     except UsageError as error:
         channel.send({"error": str(error)})
         return
+    except torch.OutOfMemoryError:
+        channel.send({"error": "The card has too little free memory. See `nvidia-smi` for what holds it."})
+        return
     channel.send({"machine": asdict(judge.station.machine), "brief": asdict(judge.station.task.brief())})
     sending = threading.Lock()
 

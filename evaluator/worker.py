@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import inductor, layout, timer
+from . import inductor, layout, memory, timer
 from .arena import PAGE, Arena, private
 from .channel import Channel
 from .compilers import Compilers
@@ -80,6 +80,8 @@ class Worker:
         while self._mapped:
             self._mapped.pop().close()
         if self._channel.fds:
+            if not request["lent"]:  # A larger case has come, which the blocks of the last ones will not fit.
+                memory.give_back()
             self._mapped.append(Arena(self._device, request["arena"], self._channel.fds[0]))
         if request.get("lent"):  # Not from torch, which would keep it after the call.
             self._mapped.append(Arena(self._device, request["lent"] + PAGE))

@@ -122,8 +122,15 @@ class GpuMode(Task):
 
 
 def _unseeded(cases: list[Case]) -> list[Case]:
-    """Each call gets a secret seed instead."""
-    return [{key: value for key, value in case.items() if key != "seed"} for case in cases]
+    """Each call gets a secret seed instead. A list is a tuple, as in the harness."""
+    return [
+        {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in case.items()
+            if key != "seed"
+        }
+        for case in cases
+    ]
 
 
 @contextlib.contextmanager

@@ -22,8 +22,7 @@ import torch
 
 
 def generate_input(size, seed, scale=2):
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(size, 4, generator=generator)[:, :3]
+    x = torch.randn(size, 4)[:, :3]
     state = {"total": torch.randn(3), "settings": {"scale": scale, "dtype": torch.float32, "name": None}}
     return x, state, torch.empty(size, 3)
 
@@ -162,6 +161,11 @@ def test_a_check_that_idle_kernels_pass_gets_a_warning(load, output, passed):
     assert f"passes {passed}" in warning
 
 
+def test_a_list_in_a_case_arrives_as_the_harness_passes_it(tmp_path):
+    task = folder(tmp_path / "mine", plain(), benchmarks=[{"size": [2, 3], "seed": 1}])
+    assert problems.load(problems.find(task), torch.device("cpu")).benchmarks() == [{"size": (2, 3)}]
+
+
 def test_seeds_are_kept_small_where_a_large_one_would_drown_the_data(load):
     task = load(plain(input="torch.randn(size) + seed", output="data.sort().values"))
     assert probe.examine(task) == []
@@ -214,11 +218,12 @@ def test_inductors_code_is_cut_down_to_its_kernels_and_calls():
     code = (
         "import torch\naten = torch.ops.aten\n\n# kernel path: /a/b.py\n"
         "@triton_heuristics.pointwise(\n    size_hints={'x': 8},\n)\n@triton.jit\ndef fused(x):\n    pass\n"
-        "def call(args):\n    assert_size_stride(x)\n    fused.run(x)\n    del x\n"
+        "class Runner:\n    def __init__(self):\n        pass\n"
+        " def call(args):\n    assert_size_stride(x)\n    fused.run(x)\n    del x\n"
         "def benchmark_compiled_module():\n    pass\n"
     )
     assert (
-        inductor.abridge(code) == "@triton.jit\ndef fused(x):\n    pass\ndef call(args):\n    fused.run(x)\n"
+        inductor.abridge(code) == "@triton.jit\ndef fused(x):\n    pass\n def call(args):\n    fused.run(x)\n"
     )
 
 
