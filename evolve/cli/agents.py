@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import Counter
 from pathlib import Path
@@ -50,7 +51,7 @@ def tell(
 
     run = Run(name, runs_dir)
     text = program.decode(sys.stdin.buffer, "reply") if str(reply) == "-" else program.read(reply, "reply")
-    with resumable(run):
+    with resumable(run), contextlib.redirect_stdout(sys.stderr):  # Ray prints news of its nodes.
         candidate = run.tell(ticket, text, evaluate=not queue_only, **options.gather(given))
     if as_json:
         terminal.say_json(candidate_json(run._archive, candidate))

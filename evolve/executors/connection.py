@@ -20,15 +20,16 @@ from . import actor
 
 CONNECT_SECONDS = 30
 KIND = "accelerator_type:"  # A node has this resource, followed by the kind of its cards.
+JOINING = "Start one with `ray start --head`, or add this machine to one with `ray start --address`."
 ENVIRONMENT = {  # Ray reads these when it is imported.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a late call would start a cluster.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` would send the working directory to every node.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Or SIGTERM would print a stack.
-    "RAY_BACKEND_LOG_LEVEL": os.getenv("RAY_BACKEND_LOG_LEVEL", "error"),
 }
 # An actor inherits the environment of `ray start`, which may have had the key.
 NO_KEY = {"env_vars": {"OPENAI_API_KEY": "", "OPENAI_BASE_URL": ""}}
+log = logging.getLogger("evolve")
 
 
 class Gone(Exception):
@@ -60,10 +61,8 @@ class Connection:
             spawn(init).result(CONNECT_SECONDS)  # In the main thread, it would take over SIGTERM.
         except Exception as error:  # noqa: BLE001 - Ray raises many kinds
             cause = " ".join(str(error).split()).partition(" Please")[0].rstrip(".") or "no answer"
-            raise UsageError(
-                f"Cannot join the Ray cluster at {address}: {cause}. Start one with `ray start --head`, "
-                "or make this machine a node of one with `ray start --address HOST:PORT`."
-            ) from None
+            remedy = "" if "token" in cause else f" {JOINING}"  # For a token, Ray gives the remedy.
+            raise UsageError(f"Cannot join the Ray cluster ({address}): {cause}.{remedy}") from None
 
     def __enter__(self) -> Self:
         return self
@@ -90,8 +89,8 @@ class Connection:
         except errors.RayTaskError as error:
             raise error.cause from None
         except errors.RayError as error:
-            lost = "node" if "node" in str(error).lower() and "died" in str(error) else "actor"
-            raise Gone(f"its Ray {lost} was lost") from None
+            log.debug(f"Ray: {error}")
+            raise Gone("its Ray actor or node was lost") from None
 
     def _cards(self) -> Counter[str]:
         """By Ray's name for their kind, with cores as `cpu`."""
