@@ -2,8 +2,9 @@
 
 rate: both start from one seed, get the same programs from the same endpoint, and have them screened by a warm
 judge of ours, one at a time. The clock runs from the first proposal's verdict to the judge's last, so neither
-pays for its start-up. Only evolve confirms its leaders: that time lowers its rate, and is taken out in
-the next column. OpenEvolve runs with one worker, its default, and with more, which prepare while they wait.
+pays for its start-up. Only evolve confirms its leaders. A confirmation counts as an evaluation but not as a
+program, and a third rate leaves its time out. OpenEvolve runs with one worker, its default, and with more,
+which prepare while they wait.
 
 overhead: what evolve's own process spends on a proposal, in a new run and once its archive is large. The
 judge and the endpoint are in other processes. The total is the loop's wall time when it waits for neither, so
@@ -44,6 +45,10 @@ from evolve.study import Study
 from . import scripted, sheet
 
 WINDOW, WARM_UP = 40, 20  # Proposals. The first pay for imports and templates, and fill the queue.
+RATE_COLUMNS = (
+    *("Evaluations a minute", "Programs a minute", "Without confirmations", "Confirmations"),
+    *("Screening, ms", "Judge idle, ms", "Load"),
+)
 EVALUATE = """
 import json
 import socket
@@ -117,14 +122,14 @@ def _judge(address: str) -> Iterator[list[Verdict]]:
             server.shutdown()
 
 
-def figures(verdicts: list[Verdict]) -> tuple[float, float, int, float, float]:
-    """A minute, and that without confirmations; their count; the ms of a screening, and idle for each."""
+def figures(verdicts: list[Verdict]) -> tuple[float, ...]:
+    """The figures of `RATE_COLUMNS`, but for the load."""
     first = [verdict.at for verdict in verdicts if verdict.mode == "screen"][1]
     jobs = [verdict for verdict in verdicts if verdict.at > first]
     screenings = [job for job in jobs if job.mode == "screen"]
     count, seconds, screening = len(screenings), jobs[-1].at - first, _busy(screenings)
     idle = seconds - _busy(jobs)
-    rates = 60 * count / seconds, 60 * count / (screening + idle)
+    rates = 60 * len(jobs) / seconds, 60 * count / seconds, 60 * count / (screening + idle)
     return *rates, len(jobs) - count, 1000 * screening / count, 1000 * idle / count
 
 
@@ -143,22 +148,14 @@ def rate(
     scripted.call("Importing OpenEvolve (pip install openevolve)", python, "-c", "import openevolve")
     sides: dict[str, Callable[[int, float], list[Verdict]]] = {"evolve": ours}
     sides |= {f"OpenEvolve, workers: {n}": functools.partial(theirs, python, n) for n in workers}
-    columns = (
-        "A minute",
-        "Without confirmations",
-        "Confirmations",
-        "Screening, ms",
-        "Judge idle, ms",
-        "Load",
-    )
-    table.table(f"Evaluations of {proposals} proposals, {reply_seconds} s a reply", "Search", *columns)
+    table.table(f"Evaluations of {proposals} proposals, {reply_seconds} s a reply", "Search", *RATE_COLUMNS)
     names, rows = list(sides), {name: list[tuple[float, ...]]() for name in sides}
     for number in range(rounds):
         turn = number % len(names)
         for name in names[turn:] + names[:turn]:
             rows[name].append((*figures(sides[name](proposals, reply_seconds)), os.getloadavg()[0]))
             table.row(name, *rows[name][-1])
-    table.table("The medians", "Search", *columns)
+    table.table("The medians", "Search", *RATE_COLUMNS)
     for name in names:
         table.row(name, *map(median, zip(*rows[name], strict=True)))
 

@@ -20,7 +20,7 @@ from .records import Candidate
 from .referee import FRUITLESS, Duty, Referee
 from .study import Study
 
-TICK = 0.1
+TICK, LONG_TICK = 0.1, 0.5
 REST = 2  # Times a confirmation's length, since early gains are soon outdone. Each fruitless one doubles it.
 BEFORE_PROPOSING, BEFORE_CROWNING = 10.0, 30.0  # The most seconds to wait for the seeds' times.
 SANITIZE_SECONDS = 4.0
@@ -193,7 +193,7 @@ class Loop:
         replies = [future for proposer in self.proposers for future in proposer.under_way]
         needed = not self.stocked or time.monotonic() > self.collected + COLLECT_EVERY
         futures: list[Future[Any]] = [*self.running, *(replies if needed else ())]
-        wait(futures or [Future()], TICK, FIRST_COMPLETED)
+        wait(futures or [Future()], TICK if needed else LONG_TICK, FIRST_COMPLETED)
         self._follow_home()
         return any(future.done() for future in futures)
 

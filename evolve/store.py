@@ -136,7 +136,10 @@ class Store:
 
     def execute(self, sql: str, *values: object) -> sqlite3.Cursor:
         # JSON can carry half a surrogate pair, which SQLite refuses.
-        clean = [v.encode(errors="replace").decode() if isinstance(v, str) else v for v in values]
+        clean = [
+            v.encode(errors="replace").decode() if isinstance(v, str) and not v.isascii() else v
+            for v in values
+        ]
         return self._db.execute(sql, clean)
 
     def rows(self, sql: str, *values: object) -> list[Any]:

@@ -99,12 +99,12 @@ class Llm:
         return reply
 
     def _room(self) -> int:
-        """How many requests may be under way: no more than the queue and the caps can take."""
+        """How many requests may be under way. None while the queue is long: a later prompt knows more."""
         settings, spent = self.settings, spending(self.study.archive)
         room = 1 if self.failures else settings.concurrency
-        if self.evaluated:
-            queued = "SELECT count(*) FROM candidates WHERE status = 'queued' AND origin != 'tuner'"
-            room = min(room, 2 * settings.concurrency - self.store.value(queued))
+        queued = "SELECT count(*) FROM candidates WHERE status = 'queued' AND origin != 'tuner'"
+        if self.evaluated and self.store.value(queued) > settings.concurrency:
+            return 0
         return min(room, _affordable(settings, spent))
 
     def collect(self) -> None:
