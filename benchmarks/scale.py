@@ -35,7 +35,7 @@ from .programs import ROOT
 
 KNOBS = "ABCDEF"
 SEED = "".join(f"{name} = 0  # knob: {', '.join(map(str, range(10)))}\n" for name in KNOBS)
-SEED += "\n\ndef custom_kernel(data):\n    return data[0].sum()\n"
+SEED += (SUM := "\n\ndef custom_kernel(data):\n    return data[0].sum()\n")
 SHAPES = ("many structures", "one structure")
 
 
@@ -74,7 +74,10 @@ class Grown:
                     source = program.with_knobs(SEED, dict(zip(KNOBS, digits, strict=True)))
                     child = self.archive.add(source, "tuner", "", self.seed)
                 else:
-                    source, count = f"{SEED}MARK = {number}\n", self.store.next_number(Ticket)
+                    source, count = (
+                        f"K = 0  # knob: 0, 1, 2, 3, 4\nMARK = {number}{SUM}",
+                        self.store.next_number(Ticket),
+                    )
                     ticket = self.store.save(
                         replace(ticket, number=count, id=f"t{count}", reply=source, repairs=0)
                     )

@@ -48,7 +48,8 @@ class Loop:
         self.slow_builds = {seed.id for seed in seeds if _builds_slowly(archive.source(seed))}
         self.began = self.collected = self.rested = time.monotonic()
         self.profiled = -math.inf if any(proposer.name == "llm" for proposer in proposers) else math.inf
-        self.stocked, self.machine_faults = False, 0
+        self.next: Candidate | None = None  # The first in the queue that waits for room.
+        self.machine_faults = 0
         self.fault: UsageError | None = None
 
     def run(self) -> str:
@@ -88,7 +89,7 @@ class Loop:
     def _must_stop(self) -> str | None:
         if self.fault:
             return str(self.fault)
-        if self._within(self.pace.screening) and not self._empty_handed():
+        if self._within(self.pace.screening) and not self._seed_is_owed():
             return SPENT
         return "--target is reached" if self.budget.on_target(self.archive) else None
 
@@ -104,8 +105,11 @@ class Loop:
     def _overdue(self, duty: Duty) -> bool:
         return duty.mode == "screen" and time.monotonic() > duty.since + 2 * self.pace.screening + 1
 
-    def _empty_handed(self) -> bool:
-        """However short the budget, the seeds are tried until one is right."""
+    def _seed_is_owed(self) -> bool:
+        """A seed is worth a little overtime, and any amount until one is right."""
+        seed_is_next = self.next and self._urgency(self.next) == (False, False)
+        if seed_is_next and self.budget.left > self.pace.confirmation / 2:
+            return True
         any_right = self.archive.store.value("SELECT 1 FROM candidates WHERE status = 'ok' LIMIT 1")
         can_try = self.running or self.executor.capacity or self.budget.left > 0
         return bool(can_try and not any_right and self._seed_waits())
@@ -156,7 +160,7 @@ class Loop:
         waiting = sorted((each for each in queue if each.id not in under_way), key=self._urgency)
         while waiting and self._has_room():
             self._start(Duty(waiting.pop(0), "screen"))
-        self.stocked = bool(waiting)
+        self.next = waiting[0] if waiting else None
 
     def _urgency(self, candidate: Candidate) -> tuple[bool, bool]:
         return candidate.origin != "seed", candidate.id in self.slow_builds
@@ -191,7 +195,7 @@ class Loop:
         """Until a result comes, or a reply that is needed, or a tick passes. True if any came."""
         self.watch(self.budget)
         replies = [future for proposer in self.proposers for future in proposer.under_way]
-        needed = not self.stocked or time.monotonic() > self.collected + COLLECT_EVERY
+        needed = not self.next or time.monotonic() > self.collected + COLLECT_EVERY
         futures: list[Future[Any]] = [*self.running, *(replies if needed else ())]
         wait(futures or [Future()], TICK if needed else LONG_TICK, FIRST_COMPLETED)
         self._follow_home()

@@ -81,10 +81,11 @@ def test_a_fault_of_the_machine_is_not_the_kernels_and_is_left_for_the_next_comm
     assert len(archive.queue()) == 1
 
 
-def test_on_another_card_the_leader_is_timed_again_and_times_are_shares_of_its_baseline(archive, referee):
+@pytest.mark.parametrize("other", [{"uuid": "other"}, {"versions": {"torch": "9"}}], ids=str)
+def test_elsewhere_the_leader_is_timed_again_and_times_are_shares_of_that_baseline(archive, referee, other):
     first = screened(archive, "a = 1", 80)
     confirm(referee, 80)
-    archive.move_to(replace(CARD, uuid="other", baseline_us=50), BRIEF)
+    archive.move_to(replace(CARD, baseline_us=50, **other), BRIEF)
     duty = confirm(referee, 40)
     assert (duty.candidate.id, duty.rival, archive.leader().time_us) == (first.id, None, 40)
     assert (archive.leader().score, referee.challenge()) == (0.8, None)

@@ -157,3 +157,15 @@ def test_a_run_is_filled_without_its_card_and_keeps_every_prompt_and_reply():
     assert sorted(t.prompt for t in tickets) == sorted(request.prompt for request in endpoint.requests)
     assert all("MARK" in t.reply and "Use the force." in t.prompt and "b999" in t.prompt for t in tickets)
     assert "'b999', which is not here" in evolve("resume", status=2)
+
+
+def test_a_full_disk_stops_a_run_clearly_and_the_replies_wait_for_room(warm):
+    with Endpoint(lambda _: "Words. " * 9999 + fenced(SUM + "a = 1\n")) as endpoint:
+        run = made(proposers="llm", base_url=endpoint.url)
+        run._store.execute(f"PRAGMA max_page_count = {run._store.value('PRAGMA page_count') + 10}")
+        with pytest.raises(UsageError, match=r"full.*free some space"):
+            run.search(iterations=1)
+    run = Run()
+    assert outcomes(run) == [] and run._store.value("PRAGMA integrity_check") == "ok"
+    run.search(iterations=0)
+    assert outcomes(run) == [("llm", "ok")] and spending(run._archive).replies == 1

@@ -101,6 +101,12 @@ def test_a_minute_goes_to_the_best_seed_and_ends_in_time(archive, search, capaci
     assert done(archive, "sanitize")[-1].candidate == archive.leader().id
 
 
+def test_the_seeds_are_worth_a_little_overtime(archive, search):
+    cards = Cards(1, 5, 15)
+    search(cards, seeds(7, 6, 5, 4, 3, 2, 1), budget=60)
+    assert archive.leader().note == "seed6.py" and cards.now <= 66
+
+
 @pytest.mark.parametrize("capacity", [1, 3])
 def test_a_slow_build_holds_up_neither_the_other_seeds_nor_the_end(archive, search, capacity):
     cards = Cards(capacity, 2, 8)

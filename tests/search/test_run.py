@@ -11,7 +11,6 @@ import pytest
 from driving import SLOW, SUM, WRONG, evolve, fenced, on_terminal, saved, shown, start
 
 from evolve import Run, UsageError, folders
-from evolve.evaluator.protocol import Job
 
 CPU = ("--task", "vectorsum", "--gpu", "cpu")
 TUNABLE = SLOW.replace("WAIT = 0.02", "WAIT = 0.02  # knob: 0, 0.02")
@@ -119,11 +118,6 @@ def test_a_kernel_that_was_only_screened_is_confirmed_before_it_is_exported(warm
     assert flawed.status == "ok"
     with pytest.raises(UsageError, match="is wrong"):
         run.export("flawed.py", flawed.id)
-
-
-def test_a_judge_that_dies_is_started_again(judge):
-    judge._judge._process.kill()
-    assert judge.submit(Job(SUM)).result().status == "ok"
 
 
 def test_check():

@@ -10,9 +10,10 @@ from synthetic import timed
 from evolve import prompting
 from evolve.evaluator.protocol import Result, UsageError
 from evolve.founding import built_in_seeds
-from evolve.proposers import bandit
+from evolve.proposers import bandit, inbox
+from evolve.proposers.client import Reply
 from evolve.settings import Settings
-from evolve.study import Study
+from evolve.study import Spending, Study, spending
 
 
 @pytest.fixture
@@ -138,3 +139,13 @@ def test_the_bandit_favours_the_model_that_brings_gains(study):
         child = answer(study, SUM + f"a = {n}\n", timed(88 - n if model == "keen" else 99))
         study.charge(child.ticket, model, 1, 1, None)
     assert "idle" in chosen and chosen[20:].count("keen") >= 34
+
+
+def test_a_reply_that_two_processes_find_is_kept_once_and_half_of_one_is_left(study):
+    first, second, reply = study.ask(), study.ask(), Reply(fenced(SUM + "a = 1\n"), "m", 5, 7, 0.5, False)
+    inbox.put(study.store, first.id, reply)
+    (half := study.store.folder / f"reply-{second.id}.json").write_text('{"text": "Id')
+    inbox.recover(study)
+    inbox.keep(study, first.id, reply)
+    assert spending(study.archive) == Spending(1, 12, 0.5) and len(study.archive.queue()) == 1
+    assert list(study.store.folder.glob("reply-*")) == [half]

@@ -1,10 +1,16 @@
 """The tuner on a real archive, with made-up times."""
 
+import itertools
+import random
 from collections import Counter
 
+import pytest
 from synthetic import timed
 
+from benchmarks import scale
+from evolve import program
 from evolve.evaluator.protocol import Result
+from evolve.proposers.knobs import Grid
 from evolve.proposers.tuner import FIRST_TRIALS, Tuner
 from evolve.records import Candidate
 
@@ -63,3 +69,25 @@ def test_a_variant_belongs_to_its_parents_structure_however_that_was_named(archi
     archive.store.execute("UPDATE candidates SET structure = 'named elsewhere'")
     tune(archive, lambda _: 80, 3)
     assert archive.store.rows("SELECT id, tried FROM structures") == [("named elsewhere", 4)]
+
+
+def test_the_last_free_setting_of_a_large_grid_is_found():
+    grid = Grid(program.knobs(LARGE + LARGE.lower()[: 2 * len(LARGE) // 3]))
+    taken = set(itertools.product(range(8), repeat=5)) - {(7, 0, 7, 0, 7)}
+    assert grid.free_near((0,) * 5, taken, random.Random(0)) == (7, 0, 7, 0, 7)
+
+
+@pytest.mark.parametrize("shape", scale.SHAPES)
+def test_a_step_reads_no_more_of_a_larger_archive(tmp_path, shape):
+    """Counted in SQLite's instructions."""
+    run, work = scale.Grown.found(tmp_path), []
+    run.store.execute("PRAGMA synchronous = OFF")
+    for size in (260, 780):
+        run.grow(shape, size)
+        run.tuner_step()
+        run.store._db.set_progress_handler(lambda size=size: work.append(size), 10)
+        for _ in range(8):
+            run.tuner_step()
+            run.llm_step()
+        run.store._db.set_progress_handler(None, 0)
+    assert 0 < work.count(780) < 1.2 * work.count(260)
