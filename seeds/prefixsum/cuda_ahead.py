@@ -39,10 +39,9 @@ def build(source, name, shared=0, **defines):
 
 
 # EVOLVE-BLOCK-START
-THREADS = 256  # knob: 256, 512
-ROWS = 4  # knob: 2, 4, 8
-LAG_MB = 8  # knob: 2, 4, 6, 8, 12
-EVICT_INPUT = 1  # knob: 0, 1
+THREADS = 256  # knob: 256, 512, 1024
+ROWS = 4  # knob: 2, 4
+LAG_MB = 8  # knob: 8, 10, 12
 EVICT_OUTPUT = 0  # knob: 0, 1
 
 SOURCE = r"""
@@ -141,7 +140,7 @@ scan_tiles(const float* x, float* out, Slot* sums, long long n, long long lag, l
 
     float4 next[ROWS], rows[ROWS];
     load(next, x + start_ahead, first, min(n - start_ahead, (long long)TILE), false);
-    load(rows, x + start, first, size, EVICT_INPUT);
+    load(rows, x + start, first, size, true);
     const float seen = warp_sum(look_back(sums, totals, tile, call));
     const float own_sum = rows_sum(rows), next_sum = rows_sum(next);
     if (lane == 0) coming[warp] = next_sum, own[warp] = own_sum, earlier[warp] = seen;
@@ -164,7 +163,7 @@ scan_tiles(const float* x, float* out, Slot* sums, long long n, long long lag, l
     }
 }
 """
-DEFINES = {"THREADS": THREADS, "ROWS": ROWS, "EVICT_INPUT": EVICT_INPUT, "EVICT_OUTPUT": EVICT_OUTPUT}
+DEFINES = {"THREADS": THREADS, "ROWS": ROWS, "EVICT_OUTPUT": EVICT_OUTPUT}
 TILE = THREADS * ROWS * 4
 scan_tiles = build(SOURCE, "scan_tiles", **DEFINES)
 slots = torch.zeros(1 << 19, dtype=torch.int64, device="cuda")

@@ -40,7 +40,7 @@ def build(source, name, shared=0, **defines):
 
 # EVOLVE-BLOCK-START
 THREADS = 256  # knob: 128, 256, 512
-TILE_KB = 32  # knob: 16, 24, 32, 48, 72
+TILE_KB = 32  # knob: 32, 48, 72
 HELD_KB = 228  # knob: 128, 228
 PAUSE_NS = 0  # knob: 0, 200
 EVICT_OUTPUT = 0  # knob: 0, 1

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 # EVOLVE-BLOCK-START
-BLOCK = 8192  # knob: 4096, 8192, 16384
-WARPS = 8  # knob: 4, 8, 16
-LAG_MB = 0  # knob: 0, 4, 8, 12
+BLOCK = 8192  # knob: 4096, 8192
+WARPS = 8  # knob: 4, 8
+LAG_MB = 0  # knob: 0, 2, 4, 8
 POLICY = ""  # knob: "", "evict_first"
 
 
