@@ -10,6 +10,7 @@ import heapq
 import itertools
 import math
 import random
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
@@ -74,16 +75,19 @@ class Family:
         return 2 * len(self.knobs & set(grid.space)) > max(len(self.knobs), len(grid.space))
 
     def ask(self, grid: Grid, taken: Collection[Point]) -> Point:
-        from optuna.trial import TrialState
-
+        """Until its result is told, the sampler takes it for a poor one, and so spreads those in flight."""
         trial = self.study.ask(dict(grid.space))
-        self.study.tell(trial, state=TrialState.FAIL)  # `tell` adds the setting that was run in the end.
-        return grid.free_near(tuple(trial.params[key] for key in grid.space), taken, self.chance)
+        point = grid.free_near(tuple(trial.params[key] for key in grid.space), taken, self.chance)
+        self.in_flight[grid, point] = trial
+        return point
 
     def tell(self, grid: Grid, results: list[tuple[Point, float]]) -> None:
         """Oldest first. Lower is better, and a failure is infinite."""
-        from optuna.trial import create_trial
+        from optuna.trial import TrialState, create_trial
 
+        for point, _ in results:  # The setting that was run may be a neighbour of the one that was drawn.
+            if drawn := self.in_flight.pop((grid, point), None):
+                self.study.tell(drawn, state=TrialState.FAIL)
         for point, score in _memorable(results, lambda result: result[1]):
             params = dict(zip(grid.space, point, strict=True))
             self.trials.append(create_trial(params=params, distributions=dict(grid.space), value=score))
@@ -96,7 +100,11 @@ class Family:
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         seed = self.chance.getrandbits(32)
-        sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, multivariate=False, seed=seed)
+        with warnings.catch_warnings(action="ignore"):  # Optuna 4 calls the liar experimental.
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=RANDOM_TRIALS, multivariate=False, constant_liar=True, seed=seed
+            )
+        self.in_flight: dict[tuple[Grid, Point], optuna.Trial] = {}
         self.trials, self.study = trials, optuna.create_study(sampler=sampler)
         self.study.add_trials(trials)
 
