@@ -96,6 +96,9 @@ class Archive:
     def queue(self, limit: int = -1) -> list[Candidate]:
         return self.store.select(Candidate, "WHERE status = 'queued' ORDER BY score, number LIMIT ?", limit)
 
+    def queued(self) -> int:
+        return int(self.store.value("SELECT count(*) FROM candidates WHERE status = 'queued'"))
+
     def counts(self) -> dict[str, int]:
         """Of each status, the commonest first."""
         return dict(

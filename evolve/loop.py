@@ -25,7 +25,7 @@ REST = 2  # Times a confirmation's length, since early gains are soon outdone. E
 BEFORE_PROPOSING, BEFORE_CROWNING = 10.0, 30.0  # The most seconds to wait for the seeds' times.
 SANITIZE_SECONDS = 4.0
 PROFILE_EVERY = 120.0  # Seconds. ncu has the card to itself for several.
-COLLECT_EVERY = 1.0  # Seconds. While the queue is stocked, replies wait to share a result's commit.
+KEEP_EVERY = 1.0  # Seconds.
 BROKEN = 5  # Faults of the machine in a row.
 SPENT = "the budget is spent"
 log = logging.getLogger("evolve")
@@ -43,10 +43,11 @@ class Loop:
         self.archive, self.executor, self.proposers, self.budget = archive, executor, proposers, budget
         self.referee, self.pace, self.watch = Referee(archive, budget.settings), Pace(archive), watch
         self.running: dict[Future[Result], Duty] = {}
+        self.stashed: set[Future[Result]] = set()
         self.home, self.start_up = executor.machine, budget.elapsed
         seeds = (each for each in archive.queue(100) if each.origin == "seed")
         self.slow_builds = {seed.id for seed in seeds if _builds_slowly(archive.source(seed))}
-        self.began = self.collected = self.rested = time.monotonic()
+        self.began = self.kept = self.rested = time.monotonic()
         self.profiled = -math.inf if any(proposer.name == "llm" for proposer in proposers) else math.inf
         self.next: Candidate | None = None  # The first in the queue that waits for room.
         self.machine_faults = 0
@@ -55,20 +56,28 @@ class Loop:
     def run(self) -> str:
         """Returns why it stopped. A fault outside the run is raised, once the leader is settled."""
         inbox.recover(Study(self.archive, self.budget.settings))
+        self.referee.recover()
         self.archive.write_best()  # A kill can part it from the archive.
-        while True:
-            why = self._search()
-            whole = self._drain()
-            self._until_none(self._last_challenge)
-            if why != SPENT or not whole or self._must_stop():  # Else it was settled with time to spare.
-                break
-        self._until_none(self._last_inspections)
+        try:
+            why = self._search_and_settle()
+        except KeyboardInterrupt:
+            self._keep()
+            raise
         if self.fault:
             raise self.fault
         troubles = [proposer.trouble for proposer in self.proposers if proposer.trouble]
         if troubles and all(proposer.stuck for proposer in self.proposers):
             raise UsageError(troubles[0])
         return why
+
+    def _search_and_settle(self) -> str:
+        while True:
+            why = self._search()
+            whole = self._drain()
+            self._until_none(self._last_challenge)
+            if why != SPENT or not whole or self._must_stop():  # Else it was settled with time to spare.
+                self._until_none(self._last_inspections)
+                return why
 
     def _search(self) -> str:
         while not (why := self._must_stop()):
@@ -80,11 +89,27 @@ class Loop:
                 break
             if self._wait():
                 self._dispatch()  # The judge works while we write.
-                with self.archive.store.batch():
-                    self._keep()
-                    if not self._must_stop():
-                        self._propose(hungry=False)
+                self._write()
         return why
+
+    def _write(self) -> None:
+        """In one commit. While the queue is stocked, quick screenings and replies wait to share one."""
+        done = {future: duty for future, duty in self.running.items() if future.done()}
+        routine = all(
+            duty.mode == "screen" and job.result().status != "infra_error" for job, duty in done.items()
+        )
+        if routine and not self._due():
+            for future in [future for future in done if future not in self.stashed]:
+                self.referee.stash(done[future], future.result())
+                self.stashed.add(future)
+            return
+        with self.archive.store.batch():
+            self._keep()
+            if not self._must_stop():
+                self._propose(hungry=False)
+
+    def _due(self) -> bool:
+        return not self.next or time.monotonic() > self.kept + KEEP_EVERY
 
     def _must_stop(self) -> str | None:
         if self.fault:
@@ -97,13 +122,15 @@ class Loop:
         """Whether no more than these are left before the run has to close."""
         left, confirmation = self.budget.left, self.pace.confirmation
         closing = seconds + confirmation + SANITIZE_SECONDS * self.referee.on_card
-        closing += self.start_up * any(map(self._overdue, self.running.values()))  # To stop it costs a judge.
+        closing += self.start_up * any(map(self._overdue, self.running))  # To stop it costs a judge.
         if left >= min(closing, self.budget.seconds / 2):
             return False
         return left < closing - confirmation / 2 or bool(self.referee.challenge(last=True))
 
-    def _overdue(self, duty: Duty) -> bool:
-        return duty.mode == "screen" and time.monotonic() > duty.since + 2 * self.pace.screening + 1
+    def _overdue(self, job: Future[Result]) -> bool:
+        duty = self.running[job]
+        late = time.monotonic() > duty.since + 2 * self.pace.screening + 1
+        return late and duty.mode == "screen" and not job.done()
 
     def _seed_is_owed(self) -> bool:
         """A seed is worth a little overtime, and any amount until one is right."""
@@ -141,7 +168,7 @@ class Loop:
             return False
         left = budget.left
         if budget.proposals < math.inf and self.archive.leader():
-            to_screen = budget.proposals - budget.made + len(self.archive.queue(100))
+            to_screen = budget.proposals - budget.made + self.archive.queued()
             left = min(left, to_screen * pace.screening / max(1, self.executor.capacity))
         return bool(budget.settings.target) or left > (2 + REST) * pace.confirmation
 
@@ -195,9 +222,11 @@ class Loop:
         """Until a result comes, or a reply that is needed, or a tick passes. True if any came."""
         self.watch(self.budget)
         replies = [future for proposer in self.proposers for future in proposer.under_way]
-        needed = not self.next or time.monotonic() > self.collected + COLLECT_EVERY
-        futures: list[Future[Any]] = [*self.running, *(replies if needed else ())]
-        wait(futures or [Future()], TICK if needed else LONG_TICK, FIRST_COMPLETED)
+        due = self._due()
+        futures: list[Future[Any]] = (
+            [*self.running, *replies] if due else [*self.running.keys() - self.stashed]
+        )
+        wait(futures or [Future()], TICK if due else LONG_TICK, FIRST_COMPLETED)
         self._follow_home()
         return any(future.done() for future in futures)
 
@@ -209,7 +238,8 @@ class Loop:
     def _keep(self) -> None:
         for future in [future for future in self.running if future.done()]:
             self._record(self.running.pop(future), future.result())
-        self.collected = time.monotonic()
+        self.stashed.clear()
+        self.kept = time.monotonic()
         for proposer in self.proposers:
             try:
                 proposer.collect()
@@ -228,8 +258,9 @@ class Loop:
 
     def _drain(self) -> bool:
         """Let jobs end, but not a screening that would hold the run up. False if one was stopped."""
+        self.next = None
         while self.running:
-            if all(map(self._overdue, self.running.values())) and self._within(0):
+            if all(map(self._overdue, self.running)) and self._within(0):
                 self.executor.abandon()  # They stay in the queue.
                 self.running.clear()
                 return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from .archive import Archive
 from .evaluator import stats
@@ -15,6 +15,7 @@ from .text import microseconds
 
 FRUITLESS = 3  # Challengers come best first, so past so many the rest are noise too.
 FIELD = 50  # The fastest screenings, from which challengers come.
+SCREENING = "screening-"
 RIGHT = "WHERE status = 'ok'"
 # Once a challenger has proved to be noise, the next must pass the bar with its whole interval.
 UNMET = """
@@ -106,6 +107,17 @@ class Referee:
             return None
         return Duty(leader, mode)
 
+    def stash(self, duty: Duty, result: Result) -> None:
+        """A screening's result that is to be recorded with others. If we are killed first, `recover` does."""
+        self.store.stash(SCREENING + duty.candidate.id, asdict(result))
+
+    def recover(self) -> None:
+        with self.store.batch():
+            for id, fields in self.store.stashed(SCREENING).items():
+                if candidate := self.store.first(Candidate, "WHERE id = ? AND status = 'queued'", id):
+                    self.record(Duty(candidate, "screen"), Result.from_json(fields))
+                self.store.unstash(SCREENING + id)
+
     def record(self, duty: Duty, result: Result) -> bool:
         """True if it gave a new leader."""
         candidate = duty.candidate
@@ -116,6 +128,8 @@ class Referee:
             self.fruitless = 0 if promoted else self.fruitless + 1
         if result.status == "infra_error":
             self.spoiled.add((candidate.id, duty.mode))
+        if duty.mode == "screen":
+            self.store.unstash(SCREENING + candidate.id)
         self.store.on_commit(lambda: self._announce(duty, result, promoted))
         return promoted
 

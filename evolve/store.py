@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import program
-from .evaluator.protocol import UsageError
+from .evaluator.protocol import Json, UsageError
 from .records import Candidate, Evaluation, Structure, Ticket
 
 FORMAT = 1
@@ -98,6 +98,7 @@ class Store:
                 raise
             finally:
                 self._in_step = False
+            self._db.execute("RELEASE step")
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -169,6 +170,24 @@ class Store:
 
     def put(self, key: str, value: object) -> None:
         self.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", key, json.dumps(value))
+
+    def stash(self, name: str, document: Json) -> None:
+        """Safe from a kill, with no wait for the disk. For any thread. A commit will tell of a full disk."""
+        with contextlib.suppress(OSError):
+            (self.folder / f"{name}.json").write_bytes(json.dumps(document).encode())
+
+    def unstash(self, name: str) -> None:
+        self.on_commit(lambda: (self.folder / f"{name}.json").unlink(missing_ok=True))
+
+    def stashed(self, prefix: str) -> dict[str, Json]:
+        """By the rest of their names, oldest first. Without any that is still being written, or never was."""
+        found = []
+        for path in self.folder.glob(f"{prefix}*.json"):
+            with contextlib.suppress(OSError, ValueError):
+                found.append(
+                    (path.stat().st_mtime, path.stem.removeprefix(prefix), json.loads(path.read_bytes()))
+                )
+        return {name: document for _, name, document in sorted(found)}
 
     def path(self, digest: str) -> Path:
         return self.folder / "programs" / f"{digest}.py"

@@ -35,7 +35,7 @@ class Life:
             os.write(self.journal, (json.dumps([event, *facts]) + "\n").encode())
         if event == self.event and next(self.count) == self.nth:
             death = threading.Timer(self.delay, os.kill, (os.getpid(), signal.SIGKILL))
-            death.start() if self.delay else death.run()
+            (death.start if self.delay else death.run)()
 
     def before(self, event, function):
         def watched(*arguments):

@@ -16,7 +16,7 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 
 import pytest
-from driving import ROOT, SLOW, SUM, WRONG, fenced, saved
+from driving import ROOT, SLOW, WRONG, fenced, saved
 from endpoint import Endpoint
 
 from evolve import Run, UsageError
@@ -32,16 +32,16 @@ MOMENTS = [  # After which event, at the latest which of its kind, at most how m
     *[("result", 3, 0.01, False), ("write", 40, 0, False), ("write", 40, 0, False)],
     *[("commit", 8, 0.002, False), ("commit", 8, 0.004, False), ("commit", 8, 0.006, False)],
 ]
-LAST_MOMENTS = [("confirm", 1, 0.5, True), ("best.py", 1, 0, False)]
+CROWNING = [("confirm", 1, 0.5, True), ("best.py", 1, 0.002, False)]
 
 
-def lives(chance):
-    for moments, proposals in ((chance.sample(MOMENTS, len(MOMENTS)), 9), (LAST_MOMENTS, 0)):
+def lives(run, chance):
+    """The first leader is confirmed between the two sets, or no later life would get beyond that."""
+    for moments, proposals in ((CROWNING, 0), (chance.sample(MOMENTS, len(MOMENTS)), 9)):
         for event, latest, longest, own_judge in moments:
-            nth = chance.randint((latest + 1) // 2, latest) + (
-                event == "best.py"
-            )  # Each start writes it too.
+            nth = chance.randint((latest + 1) // 2, latest)
             yield event, nth, chance.uniform(0, longest), own_judge, ["--iterations", str(proposals)]
+        run.search(iterations=0)
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def model(sent):
 
     def answer(_):
         time.sleep(random.Random(number := next(numbers)).uniform(0, 0.2))
-        source = SUM if number % 4 == 2 else WRONG if number % 4 else SLOW
+        source = WRONG if number % 3 else SLOW
         sent.append(reply := fenced(f"{source}MARK = {number}\n") if number % 7 else f"No program, {number}.")
         return reply
 
@@ -78,21 +78,22 @@ def model(sent):
 def replies(run):
     """In the archive, and on their way there."""
     kept = {t.id: t.reply for t in run._store.select(Ticket, "WHERE reply IS NOT NULL")}
-    files = {path.stem.removeprefix("reply-"): path.read_text() for path in run.folder.glob("reply-*")}
-    return list(kept.values()), [
-        json.loads(text)["text"] for id, text in files.items() if text and id not in kept
-    ]
+    stashed = run._store.stashed("reply-").items()
+    return list(kept.values()), [reply["text"] for id, reply in stashed if id not in kept]
 
 
 def evaluations(run):
+    """In the archive, and on their way there. A job is told from any other by the seconds that it took."""
     digests = {candidate.id: candidate.digest for candidate in run.candidates}
-    return [
-        [digests[each.candidate], each.mode, each.result.seconds] for each in run._store.select(Evaluation)
+    kept = [
+        (digests[each.candidate], each.mode, each.result.seconds) for each in run._store.select(Evaluation)
     ]
+    stashed = run._store.stashed("screening-").items()
+    return kept, {(digests[id], "screen", result["seconds"]) for id, result in stashed} - set(kept)
 
 
 def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
-    sent, received, unanswered, rescued = [], [], 0, 0
+    sent, received, safe, unanswered, rescued = [], [], set(), 0, 0
     command = [sys.executable, Path(__file__).with_name("mortal.py")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
@@ -101,9 +102,9 @@ def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
         lent(judge),
     ):
         options = {"seed_file": saved("seed.py", SEED), "base_url": endpoint.url, "concurrency": 2}
-        (run := Run.create(task="vectorsum", gpu="cpu", random_seed=0, **options)).search(iterations=0)
-        for life in lives(random.Random(7)):
-            before = evaluations(run)
+        run = Run.create(task="vectorsum", gpu="cpu", random_seed=0, **options)
+        for life in lives(run, random.Random(7)):
+            safe = safe.union(*evaluations(run))
             print(json.dumps(life), file=mortal.stdin, flush=True)
             status, *orphans = json.loads(mortal.stdout.readline())
             assert status == signal.SIGKILL, life
@@ -113,17 +114,16 @@ def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
                 assert not db.execute("PRAGMA foreign_key_check").fetchall()
 
             journal = [json.loads(line) for line in Path("journal").read_text().splitlines()]
-            finished = [facts for event, *facts in journal if event == "result"]
-            after = evaluations(run)  # One may have been on its way to the disk, and one from the judge.
-            assert after == (before + finished)[: max(len(after), len(before), len(before + finished) - 2)], (
-                life
-            )
+            finished = [tuple(facts) for event, *facts in journal if event == "result"]
+            kept, waiting = evaluations(run)
+            # At most one was on its way to the disk, and one on its way from the judge.
+            assert {*safe, *finished[:-2]} <= {*kept, *waiting} <= {*safe, *finished}, life
+            safe |= {*kept, *waiting}
             received += [facts[0] for event, *facts in journal if event == "reply"]
             unanswered += sum({"request": 1, "reply": -1}.get(event, 0) for event, *_ in journal)
             kept, waiting = replies(run)
             assert set(received) <= {*kept, *waiting}, life
             rescued += len(waiting)
-        run.search(iterations=0)
 
     kept, waiting = replies(run)
     assert rescued and not waiting and len(set(kept)) == len(kept) > 10
@@ -134,11 +134,13 @@ def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
         sum(t.input_tokens + t.output_tokens for t in tickets),
     )
     assert sum(candidate.origin == "llm" for candidate in run.candidates) == len(kept)
-    screenings = Counter(digest for digest, mode, _ in evaluations(run) if mode == "screen")
+    done, waiting = evaluations(run)
+    assert safe <= set(done) and len(set(done)) == len(done) and not waiting
+    screenings = Counter(digest for digest, mode, _ in done if mode == "screen")
     assert screenings == Counter(candidate.digest for candidate in run.candidates if candidate.digest)
     tuned = [candidate.knobs["K"] for candidate in run.candidates if candidate.origin == "tuner"]
     assert len(set(tuned)) == len(tuned) == run._store.value("SELECT max(tried) - 1 FROM structures") > 1
-    assert run.best.origin == "llm" and (run.folder / "best.py").read_text() == run.source(run.best.id)
+    assert (run.folder / "best.py").read_text() == run.source(run.best.id)
 
 
 @pytest.mark.parametrize("undo", ["DELETE FROM meta", None], ids=["its seeds", "its tables"])

@@ -72,6 +72,7 @@ def search(archive, monkeypatch):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: cards.now))
         monkeypatch.setattr(loop, "wait", cards.wait)
         monkeypatch.setattr(loop, "TICK", 0.5)
+        monkeypatch.setattr(loop, "LONG_TICK", 0.25)
         for number, source in enumerate(seeds):
             archive.add(source, "seed", f"seed{number}.py")
         limits = budget.Budget(Settings(**settings), 0)
@@ -157,3 +158,23 @@ def test_a_time_from_an_earlier_card_is_neither_a_target_nor_held_to_the_new_flo
     assert not target.on_target(archive)
     for words in (progress.summary(archive), progress._best(archive)):
         assert "Mock GPU" in words and "20.0% above the floor" in words
+
+
+@pytest.mark.parametrize("end", [KeyboardInterrupt, SystemExit], ids=["Ctrl-C", "a kill"])
+def test_quick_results_share_a_commit_and_none_is_lost_meanwhile(archive, search, end):
+    cards = Cards(1, 0.1, 5)
+    wait = cards.wait
+
+    def wait_until_the_third_job(*arguments):
+        if cards.count == 3:
+            assert archive.counts() == {"queued": 6}
+            raise end
+        wait(*arguments)
+
+    cards.wait = wait_until_the_third_job
+    with pytest.raises(end):
+        search(cards, seeds(6, 5, 4, 3, 2, 1, knob=""))
+    assert len(done(archive, "screen")) == (2 if end is KeyboardInterrupt else 0)
+    search(later := Cards(1, 0.2, 5), [])
+    assert [each.result.seconds for each in done(archive, "screen")] == [0.1] * 2 + [0.2] * 4
+    assert later.count == 4 + 3 and not list(archive.store.folder.glob("*.json"))
