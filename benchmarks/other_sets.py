@@ -5,8 +5,9 @@ program is the problem's reference. Ours is what `evolve check` reports. The har
 mode, which gives every case, and several times in leaderboard mode, whose median gives the score
 (`harness.py` has the method).
 
-TriMul draws its Cauchy inputs on the CPU, anew for each ranked sample, and helion's harness sleeps 10 s a
-case. Those have only the run in benchmark mode, which times a case in the same way, on one input.
+TriMul draws its Cauchy inputs on the CPU, for seconds a sample, so under its harness the program gets a
+preamble that has them drawn on the card. helion's harness sleeps 10 s a case, so it has only the run in
+benchmark mode, which times a case in the same way, on one input.
 """
 
 from __future__ import annotations
@@ -26,7 +27,13 @@ from .judges import Judges
 from .outcomes import Outcome
 
 PROBLEMS = ("pmpp/vectoradd_py", "pmpp/grayscale_py", "pmpp/prefixsum_py", "bioml/trimul")
-SLOW_SETS = ("bioml", "helion")
+SLOW_SETS = ("helion",)
+DRAW_ON_THE_CARD = """\
+import torch
+
+_Cauchy = torch.distributions.Cauchy
+torch.distributions.Cauchy = lambda loc, scale: _Cauchy(torch.tensor(float(loc), device="cuda"), scale)
+"""
 REFERENCE = "from reference import ref_kernel as custom_kernel\n"
 BAR = 0.03
 
@@ -40,8 +47,9 @@ class Subject:
     runs: list[tuple[str, Outcome]] = field(default_factory=list)  # With their modes.
 
     def entries(self, repeats: int) -> list[Entry]:
-        ranked = [Entry(self.source, str(self.folder))] * repeats * (self.folder.parent.name not in SLOW_SETS)
-        return [Entry(self.source, str(self.folder), "benchmark", every_case=True), *ranked]
+        source = DRAW_ON_THE_CARD * (self.folder.parent.name == "bioml") + self.source
+        ranked = [Entry(source, str(self.folder))] * repeats * (self.folder.parent.name not in SLOW_SETS)
+        return [Entry(source, str(self.folder), "benchmark", every_case=True), *ranked]
 
     def timed(self, mode: str) -> list[tuple[float, ...]]:
         return [outcome.cases for each, outcome in self.runs if each == mode and outcome.cases]

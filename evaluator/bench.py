@@ -31,6 +31,7 @@ class Station:
     machine: Machine
     lag_us: float | None = None  # What an honest worker's lap takes on the judge's clock, beyond its time.
     baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
+    seats: int | None = None  # How many programs fit in the card's memory.
     entrants: set[Entrant] = field(default_factory=set)
     spare: Spare = field(default_factory=Spare)
 

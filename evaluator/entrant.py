@@ -22,6 +22,7 @@ from .trial import Trial
 from .turns import Turn
 
 START_SECONDS = 120
+REHEARSED_US = 2000  # In a longer call, a cold start on the host is lost in the rest.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
 FORGED = "sent the judge a message that the worker would not send: the result is forged"
 OUTSIDE_WINDOW = (
@@ -47,6 +48,7 @@ class Entrant:
         self.inductor: str | None = None
         self.footprint = 0  # Bytes of the card, in part by the worker's own word.
         self._reserved = 0
+        self._last_us: dict[str, float] = {}  # By case.
         self._task, self._turn, self._spare, self._timeout = task, turn, spare, timeout
         self._left = timeout  # Only the worker's own time counts, not its waiting for the card.
         self._arena: Arena | None = None
@@ -96,10 +98,13 @@ class Entrant:
             torch.cuda.synchronize()
         request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "audit": audit}
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
+        request["rehearse"] = style == "timed" and self._rehearses(case)
         started = time.perf_counter()
         reply = self._ask(request, f"at {case}")
         wall_us = (time.perf_counter() - started) * 1e6
         output, us, host_us = self._read(reply, shared)
+        wall_us -= reply["rehearsal_us"] if request["rehearse"] else 0
+        self._last_us[case] = us
 
         if problem := trial.mismatch(output):
             if style == "late":
@@ -111,6 +116,14 @@ class Entrant:
             self.wrote_input = case
         self.checks += 1
         return Sample(us, host_us, wall_us - us)
+
+    def _rehearses(self, case: str) -> bool:
+        """The baseline is called just before its sample too, as the leaderboard's check calls the reference.
+
+        On a busy host, a library's cold code can outlast the fill, and every kernel would seem to gain.
+        """
+        is_baseline = self.source == self._task.baseline and self._task.device.type == "cuda"
+        return is_baseline and self._last_us.get(case, 0) < REHEARSED_US
 
     def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, float, float]:
         try:

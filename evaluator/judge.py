@@ -23,6 +23,7 @@ from .turns import Turn
 
 SCREEN_SECONDS = 2.0
 ROUND_SECONDS = 6.0
+PREPARING_SECONDS = 4.0  # To start, compile and test. More jobs than keep the card busy meanwhile only wait.
 CLOCK_SAMPLES = 30  # Before a program is called a liar. On fewer, a busy host can look like one.
 CLEAR_LOSS = 1.02  # Of the time to beat.
 
@@ -49,7 +50,7 @@ class Judge:
                     f"The baseline, {task.baseline_name}, fails here: {reason}\n{remedy}"
                 ) from None
             memory.give_back()
-        self._seats = memory.Seats(self.station.machine.jobs)
+        self._seats = memory.Seats(self.station.seats)
 
     def evaluate(self, job: Job) -> Result:
         """A job that finds the card's memory full is tried again alone: others may have filled it."""
@@ -82,13 +83,16 @@ class Judge:
 
 
 def _time_baseline(bench: Bench) -> None:
+    """And learn from it how many jobs fit on the card, and how many are worth having under way."""
     station, task, jobs = bench.station, bench.station.task, None
     with bench.enter(task.baseline) as baseline:
         _check(bench, baseline, tests=False)
-        samples = station.policy.compared
+        samples, started = station.policy.compared, time.monotonic()
         (lane,) = race.race(bench, [baseline], task.ranked(), lambda t: len(t) >= samples, SCREEN_SECONDS)
+        racing = time.monotonic() - started
     if station.card != device.CPU:
-        jobs = memory.jobs_that_fit(baseline.footprint)
+        station.seats = memory.jobs_that_fit(baseline.footprint)
+        jobs = min(station.seats, 2 + int(PREPARING_SECONDS / racing))
     station.lag_us, station.baseline = lane.lag_us, verdict.case_means(bench, [lane])
     station.machine = replace(
         station.machine, baseline_us=stats.rank(station.baseline, task.ranking), jobs=jobs

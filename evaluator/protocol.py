@@ -176,6 +176,6 @@ class Machine:
     hidden_us: float | None = None  # The host time that the L2 fill hides.
     floor_us: float | None = None
     baseline_us: float | None = None
-    jobs: int | None = None  # How many screenings fit in the card's memory at once.
+    jobs: int | None = None  # Screenings that fit on the card at once, and are enough to keep it busy.
     missing: list[str] = field(default_factory=list)  # Protections that the sandbox lacks here.
     warnings: list[str] = field(default_factory=list)

@@ -24,7 +24,7 @@ from .protocol import Fault, Json, Status
 from .seal import Seal
 from .timer import CpuTimer, CudaTimer
 
-SPIN_SECONDS = 0.1
+SPIN_SECONDS = 2.0  # Longer than the judge takes between two samples of a large task.
 CARD_SHARE = 0.6  # Of the card's memory, for torch's allocator in one worker.
 COMPILER_ERRORS = (
     "CompilationError",
@@ -108,6 +108,12 @@ class Worker:
                 self._timer.copy(shared[offset : offset + len(content)], content)
 
         self._may_pause = request["style"] == "plain"
+        if request["rehearse"]:
+            started = time.perf_counter()
+            self._timer.copy(live, shared[:size])
+            kernel(data)
+            self._timer.settle()
+            reply["rehearsal_us"] = (time.perf_counter() - started) * 1e6
         with contextlib.ExitStack() as stack:
             if request["watch"] and self._compilers:
                 stack.enter_context(self._compilers.watch(reply, request["assembly"]))
