@@ -133,7 +133,7 @@ def summary(title: str, paths: Sequence[Path], found: dict[Path, Finding]) -> st
         f"{title}: {len(loaded)} of {len(paths)} load, {sum(bool(each.warnings) for each in loaded)} of them "
         f"with a warning. {len(seen) - len(loaded)} do not, and {len(paths) - len(seen)} were not reached. "
         f"The slowest: {', '.join(f'{name(each.path)}, {each.seconds:.1f} s' for each in slowest)}."
-    )
+    ) + "".join(f" Not reached: {name(path)}." for path in paths if path not in found)
 
 
 def main() -> None:
