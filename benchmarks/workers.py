@@ -135,15 +135,15 @@ def measure(executor: Executor, workers: int, job: Job, each: int) -> tuple[floa
 def start(name: str, problem: Problem, workers: int) -> contextlib.AbstractContextManager[Executor]:
     if name == "ray":
         return on_ray(problem, "cpu", Settings(ray=ADDRESS, workers=workers))
-    return Local(problem, device.select("cpu", workers))
+    return Local(problem, device.select("cpu", workers + 1)[1:])  # Other runs take turns with the first.
 
 
 def main() -> None:
     parser = sheet.options(__doc__)
     parser.add_argument("executor", nargs="?", choices=("local", "ray"), help="default: both")
     parser.add_argument("--workers", type=sheet.count, default=8)
-    parser.add_argument("--jobs", type=sheet.count, default=5, help="for each worker")
-    parser.add_argument("--sleep", type=float, default=0.5, metavar="SECONDS", help="in each call")
+    parser.add_argument("--jobs", type=sheet.count, default=3, help="for each worker")
+    parser.add_argument("--sleep", type=float, default=2.0, metavar="SECONDS", help="in each call")
     given = parser.parse_args()
     if not is_cut_off():
         command = cut_off(sys.executable, "-m", "benchmarks.workers", *sys.argv[1:])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from evolve.evaluator import device, judge, race, survey
+from evolve.evaluator import device, judge, race, stats, survey
 from evolve.evaluator.device import Card
 from evolve.evaluator.entrant import Sample
 from evolve.evaluator.protocol import Fault, Machine, UsageError
@@ -75,6 +75,45 @@ def test_cuda_visible_devices_is_obeyed(nvml, monkeypatch, selection, seen):
     assert device.cards() == seen
 
 
+@pytest.fixture
+def mixed(nvml):
+    nvml.cards = [Card(H100.name, "GPU-0"), L40, Card(H100.name, "GPU-2"), Card(H100.name, "GPU-3")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "in_view", "keys"),
+    [
+        (["auto"], None, ["GPU-0"]),
+        (["auto", 3], None, ["GPU-0", "GPU-2", "GPU-3"]),
+        (["h100", 2, None, "GPU-3"], None, ["GPU-3", "GPU-0"]),
+        (["h100", 2, None, "GPU-0"], "3,2", ["GPU-3", "GPU-2"]),
+        (["auto", None, (1,)], None, [L40.uuid]),
+        (["auto", None, (0, 2), "GPU-0"], "2,3,0", ["GPU-0", "GPU-2"]),
+        (["cpu", 3], None, ["cpu", "cpu-1", "cpu-2"]),
+    ],
+)
+def test_workers_get_cards_of_one_kind_among_those_in_view(mixed, monkeypatch, arguments, in_view, keys):
+    if in_view:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", in_view)
+    assert [card.key for card in device.select(*arguments)] == keys
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["h100", 4], "this machine shows 3 h100"),
+        (["h100", 2, (0,)], "--devices names 1 h100"),
+        (["auto", None, (0, 1)], "one kind of card, here 'h100'.*1: NVIDIA L40S"),
+        (["l40s", None, (0,)], "one kind of card"),
+        (["auto", None, (4,)], "no device 4"),
+        (["cpu", None, (0,)], "Use --workers"),
+    ],
+)
+def test_workers_that_cannot_be_had(mixed, arguments, words):
+    with pytest.raises(UsageError, match=words):
+        device.select(*arguments)
+
+
 def test_a_card_that_is_busy_at_the_start_gets_a_warning(nvml):
     assert judge._wait_for_quiet(H100) == []
     nvml.load = 90
@@ -90,10 +129,11 @@ def timed_calls(lag_us=900):
             styles.append(style)
             return Sample(75, 20, lag_us)
 
-    station = SimpleNamespace(card=H100, lag_us=900, entrants={"one"})
+    station = SimpleNamespace(card=H100, lag_us=900, entrants={"one"}, policy=stats.GPU)
+    station.task = SimpleNamespace(ranking="last")
     bench = SimpleNamespace(station=station, turn=Turn("test-card"), trial=lambda case: None)
     try:
-        race.race(bench, [Scripted()], {}, lambda times: True, 60)
+        race.race(bench, [Scripted()], [{}], lambda times: True, 60)
     finally:
         bench.turn.close()
     return styles.count("timed")
