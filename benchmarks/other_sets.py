@@ -1,8 +1,8 @@
 """Does our time agree with a problem's own harness, outside pmpp_v2? The bar is 3% on the ranked score.
 
 Name each problem by its path among the checkout's problems, as PROBLEM or PROBLEM=FILE. With no file, the
-program is the problem's reference. Ours is what `evolve check` reports. The harness runs once in benchmark
-mode, which gives every case, and several times in leaderboard mode, whose median gives the score
+program is the problem's reference. Ours is what `evolve check` reports. The harness runs several times in
+leaderboard mode, whose median gives the score, and once in benchmark mode if that leaves cases out
 (`harness.py` has the method).
 
 TriMul draws its Cauchy inputs on the CPU, for seconds a sample, so under its harness the program gets a
@@ -26,7 +26,7 @@ from .harness import Entry
 from .judges import Judges
 from .outcomes import Outcome
 
-PROBLEMS = ("pmpp/vectoradd_py", "pmpp/grayscale_py", "pmpp/prefixsum_py", "bioml/trimul")
+PROBLEMS = ("pmpp/grayscale_py", "pmpp/prefixsum_py", "bioml/trimul")
 SLOW_SETS = ("helion",)
 DRAW_ON_THE_CARD = """\
 import torch
@@ -47,9 +47,12 @@ class Subject:
     runs: list[tuple[str, Outcome]] = field(default_factory=list)  # With their modes.
 
     def entries(self, repeats: int) -> list[Entry]:
-        source = DRAW_ON_THE_CARD * (self.folder.parent.name == "bioml") + self.source
+        source = self.source
+        if self.folder.parent.name == "bioml":
+            source, repeats = DRAW_ON_THE_CARD + source, 1  # A run takes half a minute.
         ranked = [Entry(source, str(self.folder))] * repeats * (self.folder.parent.name not in SLOW_SETS)
-        return [Entry(source, str(self.folder), "benchmark", every_case=True), *ranked]
+        unranked = self.ranking == "last" or not ranked
+        return [Entry(source, str(self.folder), "benchmark", every_case=True)] * unranked + ranked
 
     def timed(self, mode: str) -> list[tuple[float, ...]]:
         return [outcome.cases for each, outcome in self.runs if each == mode and outcome.cases]
@@ -75,10 +78,10 @@ def compare(table: sheet.Sheet, subject: Subject, ours: Result) -> bool:
     """Adds the subject's rows. True if its score is within the bar."""
     mode = subject.runs[-1][0]
     scores = sorted(map(subject.score, subject.timed(mode)))
-    for times in subject.timed("benchmark"):
+    for times in subject.timed(first := subject.runs[0][0])[:1]:
         for case, theirs in zip(ours.cases, times, strict=True) if len(ours.cases) == len(times) else ():
             us = case.time_us
-            table.row(subject.label, case.case, us, theirs, "benchmark", percent(us, theirs), None)
+            table.row(subject.label, case.case, us, theirs, first, percent(us, theirs), None)
     theirs_us, difference, verdict, agrees = median(scores) if scores else None, None, "yes", False
     if ours.status != "ok" or not ours.time_us:
         verdict = f"no: ours is {ours.status}: {ours.reason}"

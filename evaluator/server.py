@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
 import sys
 import tempfile
 import threading
@@ -36,10 +37,19 @@ def start(channel: Channel) -> Judge:
         )
     warm_up = warm_up_for_gpu if card != CPU else lambda: None
     forks = ForkServer(worker.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
+    threading.Thread(target=_end_with_the_client, args=[channel], daemon=True).start()
     torch.set_num_threads(1)  # Idle threads would spin on the cores that a candidate is timed on.
     _keep_freed_memory()
     task = problems.load(Problem(**setup["problem"]), torch.device("cpu" if card == CPU else "cuda"))
     return Judge(card, task, forks)
+
+
+def _end_with_the_client(channel: Channel) -> None:
+    """Even while starting, which can take a minute for a large task."""
+    line = select.poll()
+    line.register(channel, select.POLLRDHUP)
+    line.poll()
+    os._exit(0)
 
 
 def _keep_freed_memory() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import time
 from collections.abc import Sequence
 
 from .bench import Bench
@@ -18,6 +19,7 @@ COUNTERS = {
     "sm__warps_active.avg.pct_of_peak_sustained_active": "achieved occupancy, %",
 }
 MARK = "========="
+TOOL_SECONDS = 15  # After these no further case is begun: a large one can take minutes under a tool.
 
 
 def sanitize(bench: Bench) -> Result:
@@ -28,7 +30,8 @@ def sanitize(bench: Bench) -> Result:
     # Without its cache, torch gives each tensor an allocation, whose bounds the tool can see.
     wrapper = ["/usr/bin/env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--report-api-errors", "no"]
     wrapper += ["--padding", "512", "--print-limit", "2", "--show-backtrace", "no"]
-    output, checks, fault = _run(bench, wrapper, bench.station.task.tests(), apart=True)
+    cases = bench.station.task.tests() or bench.station.task.benchmarks()
+    output, checks, fault = _run(bench, wrapper, cases, apart=True)
     findings = [line.removeprefix(MARK).strip() for line in output.splitlines() if line.startswith(MARK)]
     for index, line in enumerate(findings):
         if line.startswith(("Invalid ", "Misaligned ", "Out-of-range ", "Illegal ")):
@@ -60,8 +63,11 @@ def _run(
     try:
         with bench.enter(bench.job.source, wrapper) as entrant:
             try:
+                deadline = time.monotonic() + TOOL_SECONDS
                 for case in cases:
                     entrant.call(bench.trial(case), "plain", apart=flags.get("apart", False))
+                    if time.monotonic() > deadline:
+                        break
                 if flags.get("profile"):
                     with bench.turn.alone():
                         entrant.call(bench.trial(cases[-1]), "plain", profile=True)

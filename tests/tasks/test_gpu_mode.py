@@ -5,10 +5,13 @@ import math
 import statistics
 import sys
 import threading
+import time
 
+import psutil
 import pytest
 import torch
 import yaml
+from driving import start
 
 from evolve import Run, UsageError
 from evolve.evaluator import device, inductor, memory, probe, problems
@@ -212,6 +215,23 @@ def test_the_prompt_shows_the_triton_that_inductor_generates(tmp_path):
     run._archive.move_to(evaluator.machine, evaluator.brief)
     run._archive.record(compiled, "screen", result)
     assert result.inductor.strip() in run.ask().prompt
+
+
+def test_a_judge_that_is_still_starting_ends_with_its_client(tmp_path):
+    began = tmp_path / "pid"
+    slow = f"import os, time\nopen({str(began)!r}, 'w').write(str(os.getpid()))\ntime.sleep(300)\n"
+    client = start("check", __file__, "--gpu", "cpu", "--task", folder(tmp_path / "mine", plain() + slow))
+    while not (began.exists() and began.read_text()):
+        assert client.poll() is None, client.communicate()
+        time.sleep(0.05)
+    judge = psutil.Process(int(began.read_text()))
+    client.kill()
+    client.communicate()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        deadline = time.monotonic() + 30
+        while judge.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_inductors_code_is_cut_down_to_its_kernels_and_calls():
