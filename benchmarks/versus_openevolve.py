@@ -17,7 +17,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import math
 import multiprocessing
 import os
 import socketserver
@@ -45,6 +44,7 @@ from evolve.study import Study
 from . import scripted, sheet
 
 WINDOW, WARM_UP = 40, 20  # Proposals. The first pay for imports and templates, and fill the queue.
+ONE_COMMIT = 0.1  # Seconds. evolve dates results as it records them, several at once.
 RATE_COLUMNS = (
     *("Evaluations a minute", "Programs a minute", "Without confirmations", "Confirmations"),
     *("Screening, ms", "Judge idle, ms", "Load"),
@@ -125,6 +125,7 @@ def _judge(address: str) -> Iterator[list[Verdict]]:
 def figures(verdicts: list[Verdict]) -> tuple[float, ...]:
     """The figures of `RATE_COLUMNS`, but for the load."""
     first = [verdict.at for verdict in verdicts if verdict.mode == "screen"][1]
+    first = max(verdict.at for verdict in verdicts if verdict.at < first + ONE_COMMIT)
     jobs = [verdict for verdict in verdicts if verdict.at > first]
     screenings = [job for job in jobs if job.mode == "screen"]
     count, seconds, screening = len(screenings), jobs[-1].at - first, _busy(screenings)
@@ -134,12 +135,8 @@ def figures(verdicts: list[Verdict]) -> tuple[float, ...]:
 
 
 def _busy(jobs: list[Verdict]) -> float:
-    """The seconds in which any of them ran. A confirmation can overlap a screening."""
-    seconds, reached = 0.0, -math.inf
-    for start, end in sorted((job.at - job.result.seconds, job.at) for job in jobs):
-        seconds += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return seconds
+    """The judge has one job at a time."""
+    return sum(job.result.seconds for job in jobs)
 
 
 def rate(
