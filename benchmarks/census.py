@@ -29,7 +29,7 @@ from evolve.evaluator.protocol import UsageError
 
 from . import harness, programs, sheet
 
-AT_ONCE, SECONDS = 8, 120
+AT_ONCE, SECONDS = 8, 300
 CROWDED = re.compile(r"(?i)(out of|free) memory|_ALLOC_|_NOT_INITIALIZED|_INTERNAL_ERROR|_EXECUTION_FAILED")
 
 

@@ -29,7 +29,7 @@ class Archive:
         import torch  # No judge has described the task yet.
 
         device = torch.device("cpu" if self.gpu == "cpu" else "cuda")
-        return problems.load(self.problem, device).brief()
+        return problems.brief(self.problem, device)
 
     @property
     def problem(self) -> Problem:

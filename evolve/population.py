@@ -15,6 +15,7 @@ from .records import Candidate, Structure
 from .store import Store
 
 ISLANDS = 4
+HOPELESS = 3.0  # A ratio of scores. No knob closes such a gap, and the slower has nothing to teach.
 DEPTH = 3  # A cell keeps its runners-up, since tuning can move its elite to another cell.
 ON_ISLAND = "JOIN residents ON structure = id WHERE island = ? ORDER BY score"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .archive import REPAIRS, Archive
 from .evaluator.protocol import UsageError
-from .population import ISLANDS
+from .population import HOPELESS, ISLANDS
 from .records import FAILURES, Candidate, Operator, Structure
 
 OPERATORS: dict[Operator, float] = {"edit": 0.4, "rewrite": 0.3, "crossover": 0.15, "port": 0.15}
@@ -43,7 +43,9 @@ def plan(archive: Archive, number: int, chance: random.Random) -> Plan:
     elites = population.elites(island) or everyone
     parent = everyone[0] if chance.random() < FROM_ALL_ISLANDS else _draw(elites, chance)
     archive.store.execute("UPDATE structures SET asked = asked + 1 WHERE id = ?", parent.id)
-    strangers = [elite for elite in everyone if elite.cell != parent.cell]
+    strangers = [
+        elite for elite in everyone if elite.cell != parent.cell and elite.score <= parent.score * HOPELESS
+    ]
     operator = _operator(archive, chance, can_cross=bool(strangers))
     others = [_draw(strangers, chance)] if strangers and operator in ("crossover", "rewrite") else []
     return Plan(

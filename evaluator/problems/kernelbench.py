@@ -16,6 +16,7 @@ from ..closeness import difference
 from ..protocol import Brief, Problem
 from ..task import Case, Form, Task, label
 from . import models, signed
+from .seeds import SUBCLASS
 
 OWN: Case = {"inputs": "get_inputs()"}
 SIGNED: Case = {"inputs": "signed"}
@@ -43,11 +44,6 @@ defaults, so on a GPU its matrix products are in full float32, and its convoluti
 - It is also checked, but not timed, on inputs of the same shapes for which `torch.rand` and `torch.randn` \
 give signed normal values, with a standard deviation of up to 2. There, every element must be within 2% of \
 `|expected|` plus 2% of the expected tensor's standard deviation. So assume no sign or range of the inputs."""
-BASELINE = '''
-
-class ModelNew(Model):
-    """The reference, as it stands."""
-'''
 ADAPTER = """\
 from evolve.evaluator.problems.models import candidate
 
@@ -65,7 +61,7 @@ class KernelBench(Task):
         super().__init__(device)
         self.name = problem.name
         self._source = problem.files["reference.py"]
-        self.baseline = self._source.rstrip() + "\n" + BASELINE
+        self.baseline = SUBCLASS.format(source=self._source.rstrip())
         self._written: frozenset[int] | None = None  # Which inputs the model writes to.
         self._takes_floats: bool | None = None
 

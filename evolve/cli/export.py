@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from ..text import microseconds
-from . import terminal
-from .options import RUNS, RunName, RunsDir
+from . import options, terminal
+from .options import RAY, RUNS, RunName, RunsDir
 
 
+@options.taking(RAY)
 def export(
     name: RunName = None,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
@@ -19,6 +20,7 @@ def export(
     ),
     id: Annotated[str | None, Option("--id", metavar="ID", help="This candidate, not the best.")] = None,
     runs_dir: RunsDir = RUNS,
+    **given: Any,
 ) -> None:
     """Write the best kernel as a GPU MODE leaderboard submission.
 
@@ -27,7 +29,7 @@ def export(
     from ..run import Run
 
     run = Run(name, runs_dir)
-    written = run.export(output, id)
+    written = run.export(output, id, **options.gather(given))
     candidate, machine = written.candidate, run._archive.timed_on(written.candidate)
     assert machine
     time = microseconds(candidate.time_us, candidate.error_us)

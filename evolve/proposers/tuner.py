@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from .. import program
 from ..archive import Archive
+from ..population import HOPELESS
 from ..records import Structure
 from .knobs import Family, Grid, Point
 
 FIRST_TRIALS = 3  # Before a structure is judged.
-HOPELESS = 3.0  # Times the best score: no setting of the knobs closes such a gap.
 CONTENDERS = 24
 NEWCOMERS = f"""
     INDEXED BY untuned WHERE untried > 0 AND tried IN {tuple(range(FIRST_TRIALS + 1))} AND score < ?

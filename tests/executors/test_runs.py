@@ -52,6 +52,12 @@ def test_a_run_keeps_its_task_by_any_path_to_it_and_refuses_another(task):
         run.ask(task=task.name)
 
 
+def test_a_driver_needs_none_of_the_tasks_packages():
+    task = workers.write_task(Path("far"))
+    saved(task / "reference.py", "import absent_package\n" + workers.REFERENCE)
+    assert "import absent_package" in Run.create(task=task, gpu="h100", queue_only=True).ask().prompt
+
+
 def test_without_ray_the_error_says_how_to_get_it():
     code = "import sys; sys.modules['ray'] = None; from evolve.cli import main; main()"
     command = [sys.executable, "-c", code, "run", "--task", "vectorsum", "--ray", "auto", "--runs-dir"]
@@ -89,6 +95,10 @@ def test_a_run_survives_the_loss_of_a_node_and_uses_one_that_joins(nodes, task, 
     assert all("network_util" in line for line in errors.splitlines())  # Ray misses the network.
     until(lambda: not left_over(), seconds=10)
     assert {candidate.status for candidate in run.candidates} <= {"ok", "queued"} and run.best
+    screened = next(
+        c.id for c in run.candidates if c.status == "ok" and not run._archive.latest(c, "confirm")
+    )
+    assert "Cannot join" in evolve("export", "--id", screened, "--ray", "127.0.0.1:9", status=2)
 
 
 def test_no_worker_has_the_key_or_the_tasks_folder_and_none_outlives_a_killed_driver(nodes, task, request):

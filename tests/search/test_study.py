@@ -60,6 +60,15 @@ def test_every_operator_comes_up_and_inspirations_are_from_other_cells(archive):
     assert all(ticket.others for ticket in tickets if ticket.operator == "crossover")
 
 
+def test_a_far_slower_program_is_no_second_parent(archive):
+    fast, *_, slow = built_in_seeds("vectorsum", "h100")
+    for path, time_us in ((fast, 80), (slow, 800)):
+        archive.record(archive.add(path.read_text(), "seed", path.name), "screen", timed(time_us))
+    study = Study(archive, Settings(random_seed=0))
+    others = {study.ask().others for _ in range(60)}
+    assert {archive.candidate(id).note for id in others if id} == {fast.name}
+
+
 def test_a_failure_is_sent_back_twice_and_no_more(study):
     failed = answer(study, SUM + "a = 0\n", Result("compile_error", "line 3: no such ``` thing"))
     for attempt in (1, 2):
