@@ -72,9 +72,8 @@ def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
             lines.append(f"{above:.1f}% above the floor ({microseconds(machine.floor_us)})")
     width = max([18, *(len(case.case) for case in result.cases)])
     for case in result.cases:
-        lines.append(
-            f"  {case.case:<{width}}{microseconds(case.time_us):>14}   baseline {microseconds(case.baseline_us)}"
-        )
+        ours, baseline = microseconds(case.time_us), microseconds(case.baseline_us)
+        lines.append(f"  {case.case:<{width}}{ours:>14}   baseline {baseline}")
     for kernel in result.kernels:
         lines.append(
             f"  {kernel.name[:50]}: {kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "
