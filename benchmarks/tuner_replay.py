@@ -4,6 +4,8 @@ The real tuner works on a real archive, whose judge is a look-up. Each search st
 defaults, and counts evaluations until it has a setting within 1% of the best on record. Random search draws
 settings without repeats. Among several seeds it does so in two ways, and the better one counts: evenly over
 all settings, or first a seed and then one of its settings. Results come back `--in-flight` proposals late.
+
+One search tells little, so "±" gives the 95% interval of the tuner's mean.
 """
 
 from __future__ import annotations
@@ -16,11 +18,12 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from evolve import program
 from evolve.archive import Archive
 from evolve.evaluator.protocol import Brief, Json, Machine, Result
+from evolve.evaluator.stats import Estimate
 from evolve.proposers.tuner import Tuner
 from evolve.store import Store
 
@@ -79,26 +82,28 @@ def evaluations(times: Iterator[float | None], bar: float) -> int:
     return next(count for count, time_us in enumerate(times, 1) if time_us and time_us <= bar)
 
 
-def compare(grids: list[Grid], searches: int, in_flight: int) -> tuple[int, int, float, float, float]:
+def compare(grids: list[Grid], searches: int, in_flight: int) -> tuple[float, ...]:
     times = [time_us for grid in grids for time_us in grid.times.values()]
     bar = WITHIN * min(filter(None, times))
-    ours = fmean(evaluations(tuned(grids, seed, in_flight), bar) for seed in range(searches))
+    counts = [evaluations(tuned(grids, seed, in_flight), bar) for seed in range(searches)]
+    ours = Estimate(fmean(counts), pstdev(counts) / searches**0.5)
     theirs = min(
         fmean(evaluations(at_random(grids, seed, by_seed), bar) for seed in range(RANDOM_SEARCHES))
         for by_seed in {False, len(grids) > 1}
     )
-    return len(times), sum(time_us <= bar for time_us in filter(None, times)), ours, theirs, ours / theirs
+    good = sum(time_us <= bar for time_us in filter(None, times))
+    return len(times), good, ours.mean, ours.error, theirs, ours.mean / theirs
 
 
 def main() -> None:
     parser = sheet.options(__doc__)
-    parser.add_argument("--searches", type=sheet.count, default=20, help="random seeds for the tuner")
+    parser.add_argument("--searches", type=sheet.count, default=200, help="random seeds for the tuner")
     parser.add_argument("--in-flight", type=sheet.count, default=10, help="as a run on a GPU has")
     options = parser.parse_args()
     recording = json.loads(RECORDING.read_text())
     grids = {name: Grid.read(name, entry) for name, entry in recording["seeds"].items()}
     table = sheet.Sheet(f"recorded on the {recording['card']}", options.json)
-    columns = "Seeds", "In flight", "Settings", "Within 1%", "Tuner", "Random", "Ratio"
+    columns = "Seeds", "In flight", "Settings", "Within 1%", "Tuner", "±", "Random", "Ratio"
     table.table("Mean evaluations to come within 1% of the best", *columns)
     for in_flight in dict.fromkeys((options.in_flight, 1)):
         table.row("all together", in_flight, *compare(list(grids.values()), options.searches, in_flight))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Point = tuple[int, ...]  # For each knob, the index of its value.
 T = TypeVar("T")
 RANDOM_TRIALS = 3
+DRAWS = 4  # For each knob, of which the sampler takes the best. Optuna's 24 explore a small grid too little.
 WALKS = 200
 REMEMBERED = 100  # The sampler slows as trials pile up, so it keeps so many of the best, and of the latest.
 
@@ -102,7 +103,11 @@ class Family:
         seed = self.chance.getrandbits(32)
         with warnings.catch_warnings(action="ignore"):  # Optuna 4 calls the liar experimental.
             sampler = optuna.samplers.TPESampler(
-                n_startup_trials=RANDOM_TRIALS, multivariate=False, constant_liar=True, seed=seed
+                n_startup_trials=RANDOM_TRIALS,
+                n_ei_candidates=DRAWS,
+                multivariate=False,
+                constant_liar=True,
+                seed=seed,
             )
         self.in_flight: dict[tuple[Grid, Point], optuna.Trial] = {}
         self.trials, self.study = trials, optuna.create_study(sampler=sampler)
