@@ -36,6 +36,7 @@ class Sample:
     us: float  # By the worker's timer.
     host_us: float
     lag_us: float  # What the judge's own clock saw beyond `us`.
+    grew: bool = False  # The call paid for fresh pages, by the worker's own word.
 
 
 class Entrant:
@@ -115,7 +116,7 @@ class Entrant:
         if audit and not self.wrote_input and trial.input_changed(shared):
             self.wrote_input = case
         self.checks += 1
-        return Sample(us, host_us, wall_us - us)
+        return Sample(us, host_us, wall_us - us, bool(reply.get("grew")))
 
     def _rehearses(self, case: str) -> bool:
         """The baseline is called just before its sample too, as the leaderboard's check calls the reference.

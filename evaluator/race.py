@@ -17,6 +17,7 @@ from .task import Case, label
 
 ATTEMPTS = 3
 LATE_SHARE = 1 / 16
+SETTLING_LAPS = 12  # On a CPU, a program's heap takes several calls to reach its size.
 PRECISE = 0.001  # The standard error, as a share of the mean, at which the leaderboard stops.
 
 
@@ -78,8 +79,13 @@ def _sample(bench: Bench, lanes: list[Lane], enough: Callable[[list[float]], boo
             first.late_laps.append([first.entrant.call(bench.trial(case), "late") for case in first.cases])
         audit = on_card or step % 8 == 1  # On a CPU, looking for writes to the input costs five sums.
         by_case = [_heat(bench, lanes, case, audit) for case in first.cases]
+        if on_card:
+            warming = step == 0  # It allocates the fill.
+        else:
+            may_wait = not first.laps and step < SETTLING_LAPS and time.monotonic() < started + seconds / 2
+            warming = may_wait and any(sample.grew for heat in by_case for sample in heat.values())
         for index, lane in enumerate(lanes):
-            if not lane.fault and (step or not on_card):  # The first on a card allocates the fill.
+            if not lane.fault and not warming:
                 lane.laps.append([samples[index] for samples in by_case])
         if len(times := first.times) >= 3:
             so_far = stats.estimate(times, bench.station.policy)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import select
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from . import compilers, problems, reasons, worker
+from . import compilers, heap, problems, reasons, worker
 from .channel import Channel
 from .device import CPU, Card
 from .judge import Judge
@@ -39,7 +38,7 @@ def start(channel: Channel) -> Judge:
     forks = ForkServer(worker.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
     threading.Thread(target=_end_with_the_client, args=[channel], daemon=True).start()
     torch.set_num_threads(1)  # Idle threads would spin on the cores that a candidate is timed on.
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     task = problems.load(Problem(**setup["problem"]), torch.device("cpu" if card == CPU else "cuda"))
     return Judge(card, task, forks)
 
@@ -50,14 +49,6 @@ def _end_with_the_client(channel: Channel) -> None:
     line.register(channel, select.POLLRDHUP)
     line.poll()
     os._exit(0)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back, and faulting them in again costs more than a CPU sample does."""
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
-    with contextlib.suppress(AttributeError):
-        for option, value in ((trim_threshold, 1 << 30), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def serve(channel: Channel) -> None:

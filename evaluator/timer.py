@@ -7,6 +7,7 @@ imported, so that a candidate which patches torch or `time` changes nothing here
 from __future__ import annotations
 
 import ctypes
+import resource
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -24,13 +25,15 @@ Style = Literal[
 FILL_BYTES = 256 << 20
 LATE_CYCLES = 2_000_000  # About a millisecond, in which the host gets well ahead of the card.
 GRAPH_CYCLES = 8_000_000  # Hides the host's time. The same for all, so the judge's clock can allow for it.
+STRAY_FAULTS = 100  # Of pages, in one call. More than these mean that the heap grew.
+OWN = resource.RUSAGE_SELF
 
 Tensor: Any = torch._C.TensorBase  # A C type, whose methods cannot be replaced.
 
 
 class CpuTimer:
     def __init__(self) -> None:
-        self._clock = time.perf_counter_ns
+        self._clock, self._usage = time.perf_counter_ns, resource.getrusage
         self._memcpy = ctypes.PyDLL(None).memcpy  # Holds the GIL: no Python thread sees the input arrive.
         self._memcpy.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
@@ -48,15 +51,18 @@ class CpuTimer:
         staged: torch.Tensor,
         snapshot: Callable[[Any], None],
         style: Style,
-    ) -> tuple[float, float]:
-        """Copy `staged` to `live`, where `data` lies, and call. Returns the time and the host's, in µs."""
-        clock = self._clock
+    ) -> tuple[float, float, bool]:
+        """Copy `staged` to `live`, where `data` lies, and call.
+
+        Returns the time and the host's, in µs, and whether the host's heap grew.
+        """
+        clock, usage = self._clock, self._usage
         self.copy(live, staged)
-        start = clock()
+        before, start = usage(OWN), clock()
         output = kernel(data)
-        elapsed = (clock() - start) / 1e3
+        elapsed, after = (clock() - start) / 1e3, usage(OWN)
         snapshot(output)
-        return elapsed, elapsed
+        return elapsed, elapsed, after.ru_minflt - before.ru_minflt > STRAY_FAULTS
 
 
 class CudaTimer(CpuTimer):
@@ -88,7 +94,7 @@ class CudaTimer(CpuTimer):
         staged: torch.Tensor,
         snapshot: Callable[[Any], None],
         style: Style,
-    ) -> tuple[float, float]:
+    ) -> tuple[float, float, bool]:
         clock, event, stream = self._clock, self._event, self._stream
         if style != "late":
             self.copy(live, staged)
@@ -129,7 +135,7 @@ class CudaTimer(CpuTimer):
         if _reserved_l2() != self._reserved_l2:
             raise Fault("rejected", "set aside L2 for persisting data, which changes the machine")
         us = (waited - called) / 1e3 if timing == "wall" else event.elapsed_time(start, end) * 1e3
-        return us, (returned - called) / 1e3
+        return us, (returned - called) / 1e3, False
 
 
 def _reserved_l2() -> object:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import inductor, layout, memory, timer
+from . import heap, inductor, layout, memory, timer
 from .arena import PAGE, Arena, private
 from .channel import Channel
 from .compilers import Compilers
@@ -49,6 +49,8 @@ class Worker:
         if self._device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(CARD_SHARE)
             self._timer, self._compilers = CudaTimer(request["timing"]), Compilers(self._off_card)
+        else:
+            heap.keep_freed_memory()
         own = (timer, CpuTimer, CudaTimer, self._timer, layout, layout.Layout, Channel, Worker)
         self._seal = Seal([globals(), *map(vars, own)])
         return {}
@@ -128,7 +130,7 @@ class Worker:
         if request["audit"]:  # The judge wants to see what became of the input.
             self._timer.copy(shared[:size], live)
             self._timer.settle()
-        return reply | {"us": times[0], "host_us": times[1]}
+        return reply | {"us": times[0], "host_us": times[1], "grew": times[2]}
 
     @contextlib.contextmanager
     def _off_card(self) -> Iterator[None]:

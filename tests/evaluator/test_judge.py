@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from evolve.evaluator import builds, device
+from evolve.evaluator import builds, device, race
 from evolve.evaluator.client import Evaluator
 from evolve.evaluator.protocol import Job, UsageError
 
@@ -52,6 +52,31 @@ def test_a_cpu_seed_is_ok_with_an_interval(cpu, seed):
 def test_a_broken_program_gets_a_short_reason(cpu, source, status, words):
     result = cpu.evaluate(Job(source))
     assert result.status == status and words in result.reason and len(result.reason) < 2000
+
+
+@pytest.mark.parametrize(("growing", "waited"), [(3, 3), (1000, race.SETTLING_LAPS)])
+def test_samples_count_once_the_heap_has_stopped_growing(cpu, growing, waited):
+    source = """import mmap, sys
+calls = 0
+def custom_kernel(data):
+    global calls
+    calls += sys._getframe(1).f_locals["style"] == "timed"
+    if 0 < calls <= GROWING:
+        mmap.mmap(-1, 1 << 20).write(bytes(1 << 20))
+    return data[0].sum()
+"""
+    steady, result = (cpu.evaluate(Job(source.replace("GROWING", str(n)))) for n in (0, growing))
+    assert result.samples == steady.samples
+    assert 1 <= result.checks - steady.checks <= waited
+
+
+def test_a_large_temporary_stops_costing_fresh_pages(cpu):
+    code = """import resource, torch
+for _ in range(20):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(10_000_000)
+word = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before"""
+    assert int(says(cpu, code)) < 10
 
 
 def test_input_writes_are_measured_and_rank_only_if_allowed(cpu):
