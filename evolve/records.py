@@ -43,6 +43,10 @@ class Candidate:
     def knobs(self) -> dict[str, Value]:
         return dict(json.loads(self.knobs_json))
 
+    @property
+    def caption(self) -> str:
+        return f"{self.origin}: {self.note}" if self.note else self.origin
+
 
 @dataclass(frozen=True)
 class Evaluation:

@@ -140,7 +140,7 @@ class Referee:
         if promoted:
             took = microseconds(result.time_us, result.error_us)
             speedup = f"{result.speedup:.3f}x {self.archive.brief.baseline_name}"
-            log.info(f"Best: {candidate.id} at {took}, {speedup} ({candidate.origin}: {candidate.note})")
+            log.info(f"Best: {candidate.id} at {took}, {speedup} ({candidate.caption})")
         elif result.status != "ok" and (duty.mode != "screen" or candidate.origin == "seed"):
             what = (
                 f"The seed {candidate.note}" if duty.mode == "screen" else f"On a second look, {candidate.id}"

@@ -137,9 +137,7 @@ def _spent(archive: Archive) -> str:
 def _gains(archive: Archive) -> str:
     latest = "JOIN evaluations ON candidate = id WHERE promoted ORDER BY evaluations.number DESC LIMIT 3"
     gains = archive.store.select(Candidate, latest)
-    return "\n".join(
-        f"{microseconds(archive.time_at_home(gain))}  {gain.origin}: {gain.note}" for gain in gains
-    )
+    return "\n".join(f"{microseconds(archive.time_at_home(gain))}  {gain.caption}" for gain in gains)
 
 
 def _clock(seconds: float) -> str:

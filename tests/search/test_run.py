@@ -97,6 +97,13 @@ def test_an_agent_asks_and_tells(warm):
     assert shown()["best"]["origin"] == "agent"
 
 
+def test_a_reply_that_states_no_idea_is_logged_by_its_origin_alone(warm):
+    made(SLOW).search(iterations=0)
+    evolve("ask")
+    evolve("tell", "--ticket", "t1", "--reply", saved("r.md", f"```\n{SUM}```"))
+    assert "(agent)\n" in Path("runs", shown()["name"], "run.log").read_text()
+
+
 def test_tell_waits_its_turn_behind_another_process(warm):
     run = made(SUM)
     ticket = run.ask()
