@@ -20,7 +20,7 @@ TASK = """\
 files:
   - {name: submission.py, source: "@SUBMISSION@"}
   - {name: reference.py, source: reference.py}
-  - {name: helpers.py, source: ../shared.py}
+  - {name: helpers.py, source: ../common.py}
 lang: py
 description: |
   Double {{ x }} in 5 µs.
@@ -53,7 +53,7 @@ def write(task=TASK, reference=REFERENCE, harness=None, at="set/double", file="t
     folder.mkdir(parents=True, exist_ok=True)
     if harness is not None:
         task = task.replace("lang:", "  - {name: eval.py, source: eval.py}\nlang:")
-    files = {file: task, "reference.py": reference, "../shared.py": "check = None\n", "eval.py": harness}
+    files = {file: task, "reference.py": reference, "../common.py": "check = None\n", "eval.py": harness}
     for name, text in files.items():
         (folder / name).write_text(text or "", **{"encoding": "utf-8"} | saving)
     return at
@@ -199,8 +199,8 @@ BROKEN = [
     ("seed: 2", "seed: two", "`benchmarks[0].seed`: it is 'two'"),
     ("name: helpers.py", "name: ../helpers.py", "`files[2].name`: it is '../helpers.py'"),
     ("name: helpers.py", "name: reference.py", "listed twice"),
-    ("../shared.py", "gone.py", "`files[2].source`: Cannot read set/double/gone.py: No such file"),
-    ("../shared.py", "..", "is not a plain file"),
+    ("../common.py", "gone.py", "`files[2].source`: Cannot read set/double/gone.py: No such file"),
+    ("../common.py", "..", "is not a plain file"),
     ("name: reference.py", "name: other.py", "`files`: it has no reference.py"),
 ]
 
@@ -252,7 +252,7 @@ def test_a_wrong_path_gets_a_hint():
 def test_a_missing_package_matters_only_where_the_task_runs():
     write(reference="try:\n    import absent_too\nexcept ImportError: ...\n" + REFERENCE)
     problems.require(problems.find("set/double"))
-    Path("set/shared.py").write_text("from absent_package.ops import check\n")
+    Path("set/common.py").write_text("from absent_package.ops import check\n")
     problem = problems.find("set/double")
     assert problems.brief(problem, torch.device("cuda")).name == "double"
     with pytest.raises(UsageError, match=r"the package absent_package, which its helpers\.py imports"):
