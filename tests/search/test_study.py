@@ -45,6 +45,15 @@ def test_a_prompt_has_the_task_the_card_the_parent_and_the_hint_as_text(study):
         assert fact in prompt
 
 
+def test_a_parent_with_no_kernel_is_to_be_fused_and_one_with_a_kernel_gets_a_lead(study):
+    assert "give it kernels of its own" in study.ask().prompt
+    seed = next(path for path in built_in_seeds("vectorsum", "h100") if "triton" in path.name)
+    parent = answer(study, seed.read_text(), timed(20))
+    tickets = [study.ask() for _ in range(8)]
+    prompts = [each.prompt for each in tickets if each.parent == parent.id and each.operator != "crossover"]
+    assert prompts and all("Your lead" in each and "kernels of its own" not in each for each in prompts)
+
+
 def test_every_operator_comes_up_and_inspirations_are_from_other_cells(archive):
     for number, path in enumerate(built_in_seeds("vectorsum", "h100")):
         archive.record(archive.add(path.read_text(), "seed", path.name), "screen", timed(80 + number))
