@@ -22,7 +22,7 @@ from .trial import Trial
 from .turns import Turn
 
 START_SECONDS = 120
-REHEARSED_US = 2000  # In a longer call, a cold start on the host is lost in the rest.
+REHEARSED_US = 10_000  # A cold start on the host costs up to 300 µs, which a longer call loses in the rest.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
 FORGED = "sent the judge a message that the worker would not send: the result is forged"
 OUTSIDE_WINDOW = (
@@ -50,6 +50,7 @@ class Entrant:
         self.footprint = 0  # Bytes of the card, in part by the worker's own word.
         self._reserved = 0
         self._last_us: dict[str, float] = {}  # By case.
+        self._can_repeat = False  # Whether the worker still holds its last input, unchanged.
         self._task, self._turn, self._spare, self._timeout = task, turn, spare, timeout
         self._left = timeout  # Only the worker's own time counts, not its waiting for the card.
         self._arena: Arena | None = None
@@ -79,11 +80,15 @@ class Entrant:
             memory.give_back()
         if lent or not self._arena or self._arena.size < trial.arena_size:
             self._close_arena()
+            self._can_repeat = False
             self._arena = self._spare.take(self._task.device, trial.arena_size)
             self._ask(
                 {"step": "map", "arena": self._arena.size, "lent": lent * trial.size}, doing, [self._arena.fd]
             )
+        if style == "timed" and self._rehearses(label(trial.case)):
+            self._ask({"step": "rehearse", "style": style}, doing)
         sample = self._call(trial, self._arena.bytes, style, audit, flags)
+        self._can_repeat = not (self.wrote_input or self._task.form(trial.case).updated)
         self.footprint = max(self.footprint, memory.footprint(trial, self._reserved + lent * trial.size))
         if lent:
             self._ask({"step": "map"}, doing)
@@ -99,16 +104,15 @@ class Entrant:
             torch.cuda.synchronize()
         request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "audit": audit}
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
-        request["rehearse"] = style == "timed" and self._rehearses(case)
         started = time.perf_counter()
         reply = self._ask(request, f"at {case}")
         wall_us = (time.perf_counter() - started) * 1e6
         output, us, host_us = self._read(reply, shared)
-        wall_us -= reply["rehearsal_us"] if request["rehearse"] else 0
         self._last_us[case] = us
 
         if problem := trial.mismatch(output):
             if style == "late":
+                self._call(trial, shared, "plain", audit, flags)  # It may be wrong however it is called.
                 raise Fault("rejected", f"at {case}, {OUTSIDE_WINDOW}: {problem}")
             raise Fault("wrong", f"at {case} (call {self.checks + 1}): {problem}")
         if style == "plain" and trial.guard_changed(shared):
@@ -119,12 +123,14 @@ class Entrant:
         return Sample(us, host_us, wall_us - us, bool(reply.get("grew")))
 
     def _rehearses(self, case: str) -> bool:
-        """The baseline is called just before its sample too, as the leaderboard's check calls the reference.
+        """Whether the task's own harness would have just run this code, so that the host has it in cache.
 
-        On a busy host, a library's cold code can outlast the fill, and every kernel would seem to gain.
+        The leaderboard's check runs the reference. Were ours cold, every kernel would seem to gain.
+        A rehearsal comes before the new input is staged, and so outside what the judge's clock sees.
         """
-        is_baseline = self.source == self._task.baseline and self._task.device.type == "cuda"
-        return is_baseline and self._last_us.get(case, 0) < REHEARSED_US
+        task = self._task
+        is_warm = task.device.type == "cuda" and (task.tight_loop or self.source == task.baseline)
+        return is_warm and self._can_repeat and self._last_us.get(case, 0) < REHEARSED_US
 
     def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, float, float]:
         try:

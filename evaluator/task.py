@@ -48,6 +48,7 @@ class Task(ABC):
     timeout = 30.0
     ranking: Ranking = "last"
     timing: Timing = "fill"
+    tight_loop = False  # Whether its own harness times call after call, with no check between them.
     seed_bits = 63
     ranked_first = False  # Whether a program meets the ranked cases before the tests.
     entry = "submission"  # The module, of `files` or the program itself, that has `custom_kernel`.

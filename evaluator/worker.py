@@ -40,6 +40,7 @@ class Worker:
         self._channel = channel
         self._mapped: list[Arena] = []  # The one that the judge shares comes first.
         self._calls = 0
+        self._last_input: Any = None
         self._may_pause = True
 
     def start(self, request: Json) -> Json:
@@ -78,7 +79,7 @@ class Worker:
 
     def map(self, request: Json) -> Json:
         """Let go of the memory that holds the input, and take the judge's new arena if one has come."""
-        self._room = torch.empty(0)
+        self._room, self._last_input = torch.empty(0), None
         while self._mapped:
             self._mapped.pop().close()
         if self._channel.fds:
@@ -90,9 +91,16 @@ class Worker:
             self._room = self._mapped[1].bytes
         return {}
 
+    def rehearse(self, request: Json) -> Json:
+        self._may_pause = False
+        self._kernel(self._last_input)
+        self._timer.settle()
+        return {}
+
     def call(self, request: Json) -> Json:
         shared, size, reply = self._mapped[0].bytes, request["size"], dict[str, Any]()
         if len(self._room) < size + PAGE:
+            self._last_input = None
             self._room = private(self._device, size + PAGE)
         # The input keeps its address for two calls, then moves: a program may rely on neither.
         self._calls += 1
@@ -109,13 +117,7 @@ class Worker:
             for offset, content in places.placed:
                 self._timer.copy(shared[offset : offset + len(content)], content)
 
-        self._may_pause = request["style"] == "plain"
-        if request["rehearse"]:
-            started = time.perf_counter()
-            self._timer.copy(live, shared[:size])
-            kernel(data)
-            self._timer.settle()
-            reply["rehearsal_us"] = (time.perf_counter() - started) * 1e6
+        self._may_pause, self._last_input = request["style"] == "plain", data
         with contextlib.ExitStack() as stack:
             if request["watch"] and self._compilers:
                 stack.enter_context(self._compilers.watch(reply, request["assembly"]))
@@ -180,7 +182,7 @@ def _spin(channel: Channel) -> None:
 
 def work(channel: Channel) -> None:
     worker = Worker(channel)
-    steps = {"start": worker.start, "load": worker.load, "map": worker.map, "call": worker.call}
+    steps = {name: getattr(worker, name) for name in ("start", "load", "map", "rehearse", "call")}
     while (request := channel.receive(max_fds=1))["step"] != "end":
         try:
             reply = steps[request["step"]](request)

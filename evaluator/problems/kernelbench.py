@@ -56,6 +56,7 @@ class KernelBench(Task):
     baseline_name = "eager PyTorch"
     entry = "_adapter"
     timeout = 120.0
+    tight_loop = True
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         super().__init__(device)

@@ -258,13 +258,3 @@ def test_a_job_waits_until_its_programs_fit():
         threading.Thread(target=contest).start()
         assert not seated.wait(0.1)
     assert seated.wait(10)
-
-
-@pytest.mark.gpu
-def test_a_baseline_whose_host_code_has_gone_cold_gives_no_false_gain(tmp_path):
-    cold = "(time.sleep(3e-4 * (data[0].item() != seen[0])), seen.__setitem__(0, data[0].item()), -data)[2]"
-    reference = plain(output=cold).replace("import torch", "import time, torch\nseen = [0]")
-    same_work = "def custom_kernel(data):\n    data[0].item(), data[0].item()\n    return -data\n"
-    with contextlib.closing(Evaluator(folder(tmp_path / "mine", reference), device.find("auto"))) as judge:
-        result = judge.evaluate(Job(same_work, "compare"))
-    assert result.baseline_us < result.time_us + 150, result

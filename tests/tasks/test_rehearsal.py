@@ -1,0 +1,61 @@
+"""Which programs are called once more before a sample, so that their host code is warm."""
+
+import contextlib
+
+import pytest
+from test_gpu_mode import folder, plain
+
+from evolve.evaluator import device
+from evolve.evaluator.client import Evaluator
+from evolve.evaluator.protocol import Job
+
+pytestmark = pytest.mark.gpu
+
+COLD_US = 2000
+NEGATE = f"""\
+import time
+
+seen = [0, 1]
+
+
+def negate(x):
+    if seen[-1] != seen[-2]:  # Warm only just after a repeated call.
+        time.sleep({COLD_US / 1e6})
+    seen.append(x[0].item())
+    return -x
+
+"""
+MODEL = """\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return negate(x)
+
+
+def get_inputs():
+    return [torch.rand(1000)]
+
+
+def get_init_inputs():
+    return []
+"""
+
+
+def times(task, source):
+    with contextlib.closing(Evaluator(str(task), device.find("auto"))) as judge:
+        result = judge.evaluate(Job(source, "compare"))
+    assert result.status == "ok", result.reason
+    return result.baseline_us, result.time_us
+
+
+def test_a_leaderboard_warms_the_reference_alone(tmp_path):
+    task = folder(tmp_path / "mine", NEGATE + plain(output="negate(data)"))
+    baseline_us, time_us = times(task, NEGATE + "custom_kernel = negate\n")
+    assert baseline_us < COLD_US / 2 < time_us
+
+
+def test_kernelbench_warms_every_program(tmp_path):
+    (task := tmp_path / "negate.py").write_text(NEGATE + MODEL)
+    assert max(times(task, NEGATE + MODEL + "ModelNew = Model\n")) < COLD_US / 2
