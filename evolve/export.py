@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import features
 from .archive import Archive
 from .evaluator import rules
 from .evaluator.protocol import UsageError
@@ -24,7 +25,7 @@ def export(archive: Archive, candidate: Candidate, path: Path) -> Export:
     text, brief, gpu = archive.source(candidate), archive.brief, archive.gpu.upper()
     command, notes, leaderboard = None, [], brief.leaderboard
     if brief.format == "kernelbench":
-        backend = "triton" if "triton.jit" in text else "cuda"
+        backend = "triton" if any(each.name == "Triton" for each in features.techniques(text)) else "cuda"
         notes.append(f"It defines ModelNew. Give it to KernelBench with backend={backend}.")
     elif leaderboard is None:
         notes.append("This is a CPU kernel, for which there is no leaderboard, so the file has no header.")

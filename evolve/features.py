@@ -9,7 +9,7 @@ from .evaluator.protocol import Result
 
 AXES = ("language", "launches", "strategy", "loads", "registers")
 PATTERNS = {
-    "Triton": r"@triton\.jit|@jit\b",
+    "Triton": r"@(triton|gluon)\.jit|@jit\b",
     "CUDA": r"__global__",
     "C": r"\bCDLL\b|\bcdll\b",
     "torch.compile": r"torch\.compile",

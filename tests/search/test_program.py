@@ -62,6 +62,10 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, data, words):
         program.read(tmp_path / "f", "seed")
 
 
+def test_gluon_counts_as_triton():
+    assert features.language("@gluon.jit\ndef kernel(x): ...\n") == "Triton"
+
+
 def test_each_built_in_seed_has_a_cell_of_its_own():
     seeds = {path.stem: path.read_text() for path in built_in_seeds("vectorsum", "h100")}
     launch = Kernel("k", 30, 0, 0, 128, 1.0)
