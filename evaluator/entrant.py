@@ -85,7 +85,7 @@ class Entrant:
             self._ask(
                 {"step": "map", "arena": self._arena.size, "lent": lent * trial.size}, doing, [self._arena.fd]
             )
-        if style == "timed" and self._rehearses(label(trial.case)):
+        if style != "plain" and self._rehearses(label(trial.case)):
             self._ask({"step": "rehearse", "style": style}, doing)
         sample = self._call(trial, self._arena.bytes, style, audit, flags)
         self._can_repeat = not (self.wrote_input or self._task.form(trial.case).updated)

@@ -11,7 +11,7 @@ from evolve.evaluator.protocol import Job
 
 pytestmark = pytest.mark.gpu
 
-COLD_US = 2000
+COLD_US = 500  # Under the millisecond that a late call hides.
 NEGATE = f"""\
 import time
 
