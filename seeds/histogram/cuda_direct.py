@@ -39,9 +39,9 @@ def build(source, name, shared=0, **defines):
 
 
 # EVOLVE-BLOCK-START
-THREADS = 512  # knob: 256, 320, 512, 640
+THREADS = 640  # knob: 256, 320, 512, 640
 BLOCKS = 128  # knob: 80, 128, 256
-POLICY = ""  # knob: "", ".cs", ".nc.L1::no_allocate"
+POLICY = ".cs"  # knob: "", ".cs", ".nc.L1::no_allocate"
 LOADS = min(20, -(-655_360 // (BLOCKS * THREADS)))  # 10 MiB in flight at once, as far as registers allow.
 
 SOURCE = r"""

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 # EVOLVE-BLOCK-START
-BLOCK = 8192  # knob: 4096, 8192
-WARPS = 8  # knob: 4, 8
+BLOCK = 4096  # knob: 4096, 8192
+WARPS = 4  # knob: 4, 8
 LAG_MB = 0  # knob: 0, 2, 4, 8
 POLICY = ""  # knob: "", "evict_first"
 
