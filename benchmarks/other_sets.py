@@ -19,7 +19,6 @@ from statistics import fmean, geometric_mean, median
 
 from evolve import program
 from evolve.evaluator import device
-from evolve.evaluator.problems.seeds import CALLS_THE_REFERENCE
 from evolve.evaluator.protocol import Result
 
 from . import harness, sheet
@@ -35,6 +34,7 @@ import torch
 _Cauchy = torch.distributions.Cauchy
 torch.distributions.Cauchy = lambda loc, scale: _Cauchy(torch.tensor(float(loc), device="cuda"), scale)
 """
+REFERENCE = "from reference import ref_kernel as custom_kernel\n"
 BAR = 0.03
 
 
@@ -65,7 +65,7 @@ class Subject:
 
 def subject(argument: str, official: harness.Harness) -> Subject:
     problem, _, file = argument.partition("=")
-    source = program.read(Path(file), "program") if file else CALLS_THE_REFERENCE
+    source = program.read(Path(file), "program") if file else REFERENCE
     label = f"{problem}, {Path(file).name}" if file else problem
     return Subject(label, official.folder(problem), official.task(problem).get("ranking_by", "last"), source)
 
