@@ -16,6 +16,7 @@ from .archive import Archive
 from .evaluator.protocol import Result, UsageError
 from .records import Candidate, Ticket
 from .selection import Plan
+from .text import floor_gap
 
 BUILT_IN = Path(__file__).with_name("prompts")
 FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
@@ -81,7 +82,7 @@ class Prompter:
             keep_trailing_newline=True,
             auto_reload=False,
         )
-        self.templates.filters["fenced"] = _fenced
+        self.templates.filters |= {"fenced": _fenced, "floor_gap": floor_gap}
 
     def render(self, plan: Plan, number: int, lean: bool) -> str:
         """A `lean` prompt holds the parent and little else, for a model with a short context."""

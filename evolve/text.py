@@ -25,7 +25,7 @@ class PlainFormatter(logging.Formatter):
 def microseconds(time_us: float | None, error_us: float | None = None) -> str:
     if time_us is None:
         return "-"
-    digits = 2 if time_us < 1000 else 0
+    digits = 2 if time_us < 1000 or 0 < (error_us or 0) < 1 else 0  # Never "± 0".
     return f"{time_us:,.{digits}f}" + (f" ± {error_us:,.{digits}f}" if error_us is not None else "") + " µs"
 
 
@@ -38,10 +38,13 @@ def machine_line(machine: Machine, brief: Brief) -> str:
 def best_line(id: str, result: Result, baseline_name: str, floor_us: float | None, where: str = "") -> str:
     baseline = f"{result.speedup:.3f}x {baseline_name} ({microseconds(result.baseline_us)})"
     line = f"{id} at {microseconds(result.time_us, result.error_us)}{where}, {baseline}"
-    if not (floor_us and result.time_us):
-        return line
-    gap = result.time_us / floor_us - 1
-    return f"{line}, {abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
+    return f"{line}, {floor_gap(result.time_us, floor_us)}" if floor_us and result.time_us else line
+
+
+def floor_gap(time_us: float, floor_us: float) -> str:
+    """The floor is an estimate, which a good kernel can pass."""
+    gap = time_us / floor_us - 1
+    return f"{abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
 
 
 def no_gain(result: Result, baseline_name: str, gpu: str) -> str | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result
-from ..text import machine_warnings, microseconds
+from ..text import floor_gap, machine_warnings, microseconds
 from . import options, terminal
 from .options import TARGET, TIMEOUT, AsJson
 
@@ -68,13 +68,12 @@ def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
             f"{brief.baseline_name} ({microseconds(result.baseline_us)}), from {result.samples} samples"
         )
         if machine.floor_us:
-            above = 100 * (result.time_us / machine.floor_us - 1)
-            lines.append(f"{above:.1f}% above the floor ({microseconds(machine.floor_us)})")
+            lines.append(f"{floor_gap(result.time_us, machine.floor_us)} ({microseconds(machine.floor_us)})")
     width = max([18, *(len(case.case) for case in result.cases)])
     for case in result.cases:
         ours, baseline = microseconds(case.time_us), microseconds(case.baseline_us)
         lines.append(f"  {case.case:<{width}}{ours:>14}   baseline {baseline}")
-    for kernel in result.kernels:
+    for kernel in dict.fromkeys(result.kernels):  # An autotuner launches each many times.
         lines.append(
             f"  {kernel.name[:50]}: {kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "
             f"occupancy up to {kernel.occupancy:.0%}"

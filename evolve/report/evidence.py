@@ -92,5 +92,5 @@ def _kernels(result: Result) -> list[list[str]]:
             *map(str, (kernel.registers, kernel.spill_bytes, kernel.shared_bytes, kernel.threads)),
             f"{kernel.occupancy:.0%}",
         ]
-        for kernel in result.kernels
+        for kernel in dict.fromkeys(result.kernels)
     ]

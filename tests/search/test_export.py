@@ -20,6 +20,17 @@ def test_the_file_is_what_was_measured_under_one_header():
     )
 
 
+@pytest.mark.parametrize(
+    ("code", "backend"), [("@triton.jit", "triton"), ("@gluon.jit", "triton"), ("# @triton.jit", "cuda")]
+)
+def test_a_kernelbench_export_names_its_backend(code, backend):
+    archive = synthetic.empty(Path("runs/r"))
+    archive.move_to(synthetic.CARD, synthetic.replace(synthetic.BRIEF, format="kernelbench"))
+    candidate = archive.add(f"{code}\ndef kernel(): ...\n", "seed", "")
+    archive.record(candidate, "confirm", synthetic.timed(80, True))
+    assert f"backend={backend}." in evolve("export")
+
+
 def test_a_card_with_no_leaderboard_gets_no_gpu_line():
     confirmed(SUM, "rtx4090")
     output = evolve("export")
