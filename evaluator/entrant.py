@@ -22,7 +22,7 @@ from .trial import Trial
 from .turns import Turn
 
 START_SECONDS = 120
-REHEARSED_US = 10_000  # A cold start on the host costs up to 300 µs, which a longer call loses in the rest.
+REHEARSED_US = 10_000  # A cold start on the host costs about 300 µs, which a longer call loses in the rest.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
 FORGED = "sent the judge a message that the worker would not send: the result is forged"
 OUTSIDE_WINDOW = (
