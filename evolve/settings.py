@@ -6,23 +6,33 @@ import difflib
 import math
 import os
 import re
+import reprlib
 import sys
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from . import program
 from .evaluator import tasks
 from .evaluator.protocol import Json, UsageError
+from .files import user_path
 
 PROPOSERS = ("llm", "tuner")
 FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
 PLACE = ("workers", "devices", "ray")  # Of a machine or a cluster, which a run's folder outlives.
 PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
 MOST_WORKERS = 1024
+UNITS = {
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+}
+NEXT_UNIT = {86_400: 3600, 3600: 60, 60: 1}
+DEEP_KEY = re.compile(r"(?:\.[^.\n=]{1,12}+){200}")  # tomllib takes quadratic time over a dotted key.
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,8 @@ class Settings:
     base_url: str | None = None
     concurrency: int = 8
     temperature: float | None = None
-    max_reply_tokens: int = 16_000
+    reasoning_effort: str | None = None
+    max_reply_tokens: int | None = None
     max_tokens_total: int = 2_000_000
     max_cost: float | None = None
     price: tuple[float, float] | None = None
@@ -71,21 +82,24 @@ class Settings:
                 parse, expected = PARSERS[name]
                 try:
                     changes[name] = parse(value)
-                except (ValueError, TypeError, OverflowError):
-                    shown = "that" if name == "base_url" else repr(value)  # A URL can hold a password.
+                except (ValueError, TypeError, OverflowError, KeyError):
+                    shown = "that" if name == "base_url" else reprlib.repr(value)  # A URL can hold a key.
                     raise UsageError(f"{label} cannot be {shown}. Give {expected}.") from None
         return replace(self, **changes)
 
     def to_json(self) -> Json:
-        """Without what a URL can hold of secrets."""
+        """A URL can hold secrets, so its password goes, and all of its query but Azure's `api-version`."""
         url = urlsplit(self.base_url or "")
-        public = url._replace(netloc=url.netloc.rpartition("@")[2], query="", fragment="").geturl()
+        query = urlencode([pair for pair in parse_qsl(url.query) if pair[0] == "api-version"])
+        public = url._replace(netloc=url.netloc.rpartition("@")[2], query=query, fragment="").geturl()
         return asdict(self) | {"base_url": public or None}
 
 
 def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) -> Settings:
     """Weakest first: what the run used last, the environment, what the user has `chosen` before, and now."""
     kept = {key: value for key, value in kept.items() if key not in PER_COMMAND}
+    if "max_reply_tokens" not in chosen:  # Format 1 stored its default, which is too low for reasoning.
+        kept.pop("max_reply_tokens", None)
     settings = Settings().with_(kept)
     for key, variable in (("model", "EVOLVE_MODEL"), ("base_url", "OPENAI_BASE_URL")):
         if (value := os.getenv(variable)) and key not in chosen and options.get(key) is None:
@@ -98,25 +112,32 @@ def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) 
 
 def read_config(path: Path) -> Json:
     """Paths in the file are taken from the file's own folder."""
+    text, example = program.read(path, "settings file"), 'A line reads like: budget = "10m"'
     try:
-        options = tomllib.loads(program.read(path, "settings file"))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{path} is not TOML: {error}. A line reads like: budget = "10m"') from None
+        if DEEP_KEY.search(text):
+            raise RecursionError
+        options = tomllib.loads(text)
+    except RecursionError:
+        raise UsageError(f"{path} nests too deeply, and settings do not nest. {example}") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not TOML: {error}. {example}") from None
     parsed = asdict(Settings().with_(options, str(path)))
     options = {name: parsed[name] for name in (key.replace("-", "_") for key in options)}
     if "task" in options and options["task"] not in tasks.names():
-        task = path.parent / os.path.expanduser(options["task"])  # noqa: PTH111 - Path's own can raise
+        task = path.parent / user_path(options["task"])
         if os.path.exists(task) or not options["task"].isidentifier():  # noqa: PTH110 - else a misspelt name
             options["task"] = task
     if "seed_file" in options:
-        options["seed_file"] = [path.parent / Path(file).expanduser() for file in options["seed_file"]]
+        options["seed_file"] = [path.parent / file for file in options["seed_file"]]
     if "prompts" in options:
-        options["prompts"] = path.parent / Path(options["prompts"]).expanduser()
+        options["prompts"] = path.parent / options["prompts"]
     return options
 
 
 def _number(kind: type, least: float, most: float = sys.float_info.max) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
+        if kind is int and isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value):
+            value = value.replace(",", "")
         number = float(value)
         if isinstance(value, bool) or not least <= number <= most or kind(number) != number:
             raise ValueError
@@ -131,11 +152,14 @@ _positive = _number(float, 1e-9)
 def _seconds(value: Any) -> float:
     if not isinstance(value, str):
         return float(_positive(value))
-    part = r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(h|min|m|s|$)\s*"
-    if not re.fullmatch(f"(?:{part}){{1,3}}", value.lower()):
+    part = r"\s*+([\d.]++)\s*+([a-z]++|$)\s*+"
+    if not re.fullmatch(f"(?:{part}){{1,4}}", value.lower()):
         raise ValueError
-    units = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
-    return float(_positive(sum(float(n) * units[unit] for n, unit in re.findall(part, value.lower()))))
+    total, unit = 0.0, 60
+    for number, word in re.findall(part, value.lower()):
+        unit = UNITS[word] if word else NEXT_UNIT[unit]  # 1h30 ends in minutes, and 90 is seconds.
+        total += float(number) * unit
+    return float(_positive(total))
 
 
 def _text(value: Any) -> str:
@@ -148,6 +172,20 @@ def _texts(value: Any) -> tuple[str, ...]:
     return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
 
 
+def _path(value: Any) -> str:
+    return str(user_path(_text(value)))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    """From a list, from text with commas, or from both."""
+    names = (name.strip() for text in _texts(value) for name in text.split(","))
+    return tuple(dict.fromkeys(map(_text, names)))
+
+
+def _word(value: Any) -> str:
+    return _text(value).strip().lower()
+
+
 def _flag(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError
@@ -155,7 +193,7 @@ def _flag(value: Any) -> bool:
 
 
 def _proposers(value: Any) -> tuple[str, ...]:
-    names = {name.strip().lower() for text in _texts(value) for name in text.split(",")}
+    names = set(map(_word, _names(value)))
     if not names <= set(PROPOSERS):
         raise ValueError
     return tuple(sorted(names))
@@ -191,8 +229,8 @@ def _price(value: Any) -> tuple[float, float]:
 
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "task": (_text, "a task's name or path"),
-    "gpu": (lambda value: _text(value).strip().lower(), "auto, cpu, or a card's name such as h100"),
-    "seed_file": (_texts, "a path, or a list of paths"),
+    "gpu": (_word, "auto, cpu, or a card's name such as h100"),
+    "seed_file": (lambda value: tuple(map(_path, _texts(value))), "a path, or a list of paths"),
     "name": (_text, "a name for the run's folder"),
     "allow_input_writes": (_flag, "true or false"),
     "submission_rules": (_flag, "true or false"),
@@ -206,14 +244,15 @@ PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "ray": (_address, "auto, or the head's HOST:PORT as `ray start` prints it"),
     "timeout": (_seconds, "a number of seconds above 0"),
     "proposers": (_proposers, "llm, tuner, or llm,tuner"),
-    "model": (lambda value: tuple(dict.fromkeys(_texts(value))), "a model's name, or a list of names"),
+    "model": (_names, "a model's name, or several between commas"),
     "base_url": (_url, "a URL such as http://127.0.0.1:8000/v1"),
     "concurrency": (_number(int, 1), "a number of requests, 1 or more"),
     "temperature": (_number(float, 0), "a number, 0 or more"),
+    "reasoning_effort": (_word, "a level that the model knows, such as low, medium or high"),
     "max_reply_tokens": (_number(int, 1), "a number of tokens, 1 or more"),
     "max_tokens_total": (_number(int, 1), "a number of tokens, 1 or more"),
     "max_cost": (lambda value: _positive(str(value).removeprefix("$")), "dollars, above 0"),
     "price": (_price, "dollars for a million input and output tokens, such as 0.25,2"),
-    "prompts": (_text, "a folder of templates"),
+    "prompts": (_path, "a folder of templates"),
     "hint": (lambda value: _text(value) if value != "" else "", "some text"),
 }

@@ -9,15 +9,20 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result
+from ..files import user_path
 from ..text import floor_gap, machine_warnings, microseconds
 from . import options, terminal
 from .options import TARGET, TIMEOUT, AsJson
 
 File = Annotated[
-    Path, Argument(metavar="FILE", help="A Python file that defines custom_kernel(data), or ModelNew.")
+    Path,
+    Argument(
+        metavar="FILE", parser=user_path, help="A Python file that defines custom_kernel(data), or ModelNew."
+    ),
 ]
 Against = Annotated[
-    Path | None, Option(metavar="OTHER", help="Time this file in turn, and say which is faster.")
+    Path | None,
+    Option(metavar="OTHER", parser=user_path, help="Time this file in turn, and say which is faster."),
 ]
 
 

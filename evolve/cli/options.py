@@ -9,9 +9,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ..files import user_path
+
 Command = Callable[..., None]
 RunName = Annotated[str | None, Argument(metavar="[RUN]", help="A run's name or path. Left out, the latest.")]
-RunsDir = Annotated[Path, Option("--runs-dir", metavar="DIR", help="The folder that holds the runs.")]
+RunsDir = Annotated[
+    Path, Option("--runs-dir", metavar="DIR", parser=user_path, help="The folder that holds the runs.")
+]
+Output = Annotated[
+    Path, Option("-o", "--output", metavar="FILE", parser=user_path, help="The file to write.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 RUNS = Path("runs")
 
@@ -55,13 +62,17 @@ PROMPTS: Group = {
     "prompts": ("DIR", "A folder of templates that override the built-in ones."),
 }
 MODELS: Group = {
-    "model": ("MODEL...", "The model, or EVOLVE_MODEL. Repeat it to let a bandit choose among several."),
+    "model": (
+        "MODEL...",
+        "The model, or EVOLVE_MODEL. Give several, as a,b, and the most useful is asked most.",
+    ),
     "base_url": ("URL", "An OpenAI-compatible endpoint, or OPENAI_BASE_URL. The key is OPENAI_API_KEY."),
     "max_tokens_total": ("N", "Stop once the run has used so many tokens. The default is 2,000,000."),
     "max_cost": ("DOLLARS", "Stop once the run has cost so much."),
     "price": ("IN,OUT", "Dollars for a million input and output tokens, where the model's are not known."),
     "concurrency": ("N", "Requests under way at once. The default is 8."),
-    "max_reply_tokens": ("N", "The longest reply, reasoning included. The default is 16,000."),
+    "reasoning_effort": ("LEVEL", "Passed to the model: low, medium, high, or another level that it knows."),
+    "max_reply_tokens": ("N", "The longest reply, reasoning included. The default leaves room to reason."),
     "temperature": ("T", "The default is the model's own."),
     **PROMPTS,
     "config": ("FILE", "A TOML file of settings, named as the options are. Options win over it."),
@@ -96,4 +107,4 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value not in (None, False, [])}
     if options.pop("no_submission_rules", False):
         options["submission_rules"] = False
-    return (read_config(Path(options.pop("config"))) if "config" in options else {}) | options
+    return (read_config(user_path(options.pop("config"))) if "config" in options else {}) | options

@@ -9,7 +9,7 @@ from typer import Option
 
 from ..evaluator.protocol import UsageError
 from . import terminal
-from .options import RUNS, AsJson, RunName, RunsDir
+from .options import RUNS, AsJson, Output, RunName, RunsDir
 
 if TYPE_CHECKING:
     from ..archive import Archive
@@ -32,7 +32,6 @@ AsCsv = Annotated[bool, Option("--csv", help="Print the whole table as CSV.")]
 Ptx = Annotated[bool, Option("--ptx", help="Print the PTX of the --id, or of the best.")]
 Sass = Annotated[bool, Option("--sass", help="Print the SASS of the --id, or of the best.")]
 Against = Annotated[str | None, Option("--against", metavar="ID", help="This candidate, not the parent.")]
-Output = Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")]
 
 
 def list_runs(as_json: AsJson = False, runs_dir: RunsDir = RUNS) -> None:
