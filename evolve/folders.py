@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .evaluator.protocol import UsageError
-from .store import FILE, Store
+from .files import explain, user_path
+from .store import FILE, Store, write_failure
 
 
 class Busy(UsageError):
@@ -45,7 +46,7 @@ def claim(runs_dir: Path, name: str | None, stem: str) -> Path:
                     folder.mkdir()
                     break
     except OSError as error:
-        raise UsageError(f"Cannot make a run in {runs_dir}: {error.strerror}. Use --runs-dir.") from None
+        raise UsageError(f"Cannot make a run in {runs_dir}: {explain(error, 'Use --runs-dir.')}") from None
     return folder
 
 
@@ -63,7 +64,7 @@ def runs(runs_dir: Path) -> list[Path]:
 def find(run: str | Path | None, runs_dir: Path) -> Path:
     """`run` is a path or a name, and None is the latest."""
     if run is not None:
-        places = [runs_dir / run, Path(run)] if isinstance(run, str) else [run]
+        places = [runs_dir / run, user_path(run)] if isinstance(run, str) else [user_path(run)]
         for place in places:
             if (place / FILE).is_file():
                 return place
@@ -86,7 +87,7 @@ def evaluating(folder: Path) -> Iterator[None]:
     try:
         lock = (folder / ".lock").open("a")
     except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Copy it to where you can.") from None
+        raise write_failure(folder, error) from None
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -21,6 +21,7 @@ from .executors import Executor, placing
 from .executors.cluster import on_ray
 from .executors.local import Local
 from .export import Export, export
+from .files import user_path
 from .loop import TICK, Loop
 from .proposers import Proposer, llm
 from .proposers.tuner import Tuner
@@ -39,7 +40,7 @@ class Run:
 
     def __init__(self, run: str | Path | None = None, runs_dir: str | Path = "runs") -> None:
         """Open a run by its name or path, or else the latest."""
-        self.folder = folders.find(run, Path(runs_dir))
+        self.folder = folders.find(run, user_path(runs_dir))
         self._archive = Archive(Store(self.folder))
         self._store = self._archive.store
         self._place: dict[str, Any] = {}  # The workers last asked for. The folder does not keep them.
@@ -54,7 +55,7 @@ class Run:
             llm.connect(settings)
         if not queue_only:
             settings = replace(settings, gpu=placing.kind(settings))
-        store = founding.found(settings, Path(runs_dir), queue_only or bool(settings.ray)).store
+        store = founding.found(settings, user_path(runs_dir), queue_only or bool(settings.ray)).store
         store.close()
         run = cls(store.folder)
         run._settle(options)
@@ -135,7 +136,7 @@ class Run:
         if candidate.status != "ok":
             cause = f" ({candidate.reason})" if candidate.reason else ""
             raise UsageError(f"{candidate.id} is {candidate.status}{cause}. Export one that is ok.")
-        return export(self._archive, candidate, Path(path))
+        return export(self._archive, candidate, user_path(path))
 
     def _confirm(self, candidate: Candidate, settings: Settings) -> Candidate:
         gpu = placing.moved(self._archive.gpu, settings, asked=False)
@@ -169,7 +170,7 @@ class Run:
             self._store.put("settings", now | {key: kept[key] for key in FIXED} | dict.fromkeys(PLACE))
             self._store.put("chosen", sorted({*chosen, *given} - set(PER_COMMAND)))
             if "prompts" in given:
-                self._store.put("templates", prompting.read_overrides(Path(given["prompts"])))
+                self._store.put("templates", prompting.read_overrides(user_path(given["prompts"])))
         return settings
 
     def _proposers(self, settings: Settings) -> list[Proposer]:
@@ -180,7 +181,15 @@ class Run:
             "llm": lambda: llm.Llm(Study(self._archive, settings), settings),
             "tuner": lambda: Tuner(self._archive, settings.random_seed or 0),
         }
-        return [makers[name]() for name in names]
+        proposers = []
+        for name in names:
+            try:
+                proposers.append(makers[name]())
+            except llm.NoModel as error:
+                if settings.proposers:
+                    raise
+                log.warning(f"{error} The tuner searches alone.")
+        return proposers
 
     @contextlib.contextmanager
     def _executor(self, gpu: str, settings: Settings) -> Iterator[Executor]:
@@ -202,10 +211,7 @@ class Run:
 
     @contextlib.contextmanager
     def _logged(self) -> Iterator[None]:
-        handler, level = (
-            logging.FileHandler(self.folder / "run.log", encoding="utf-8", errors="replace"),
-            log.level,
-        )
+        handler, level = _LogFile(self.folder / "run.log", encoding="utf-8", errors="replace"), log.level
         handler.setFormatter(text.PlainFormatter("%(asctime)s %(message)s"))
         log.addHandler(handler)
         log.setLevel(logging.DEBUG)
@@ -214,7 +220,13 @@ class Run:
         finally:
             log.setLevel(level)
             log.removeHandler(handler)
-            handler.close()
+            with contextlib.suppress(OSError):
+                handler.close()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Drop the line. If the disk is full, the archive's next write says so."""
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from . import program
 from .evaluator.protocol import Json, UsageError
+from .files import explain
 from .records import Candidate, Evaluation, Structure, Ticket
 
 FORMAT = 1
@@ -48,7 +49,9 @@ class Store:
                 self._db.execute(f"PRAGMA {pragma}")
             self._started = time.monotonic() - self.get("clock", 0.0)
         except sqlite3.Error as error:
-            raise UsageError(f"Cannot open {folder / FILE}: {error}. Restore it from a copy.") from None
+            raise UsageError(
+                f"Cannot open {folder / FILE}: {explain(error, 'Restore it from a copy.')}"
+            ) from None
         if not new and self.value("SELECT 1 FROM meta") is None:
             raise UsageError(UNFINISHED.format(folder))
 
@@ -130,10 +133,7 @@ class Store:
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
-            raise UsageError(
-                f"Cannot write to {self.folder}: {error}. Nothing written before is lost: "
-                "free some space, or copy the run to where you can write, and go on from there."
-            ) from None
+            raise write_failure(self.folder, error) from None
 
     def execute(self, sql: str, *values: object) -> sqlite3.Cursor:
         # JSON can carry half a surrogate pair, which SQLite refuses.
@@ -201,12 +201,28 @@ class Store:
         try:
             source = self.path(digest).read_bytes().decode(errors="replace")
         except OSError as error:
+            check_in_place(self.folder)
             raise UsageError(f"Cannot read {self.path(digest)}: {error.strerror}. Restore it.") from None
         if program.digest(source) != digest:
             raise UsageError(
                 f"{self.path(digest)} has changed since it was stored. Restore it, and edit a copy instead."
             )
         return source
+
+
+def check_in_place(folder: Path) -> None:
+    if not (folder / FILE).exists():
+        raise UsageError(
+            f"{folder} was renamed, moved or removed while it was in use. If it still exists, it holds all "
+            "that was finished: go on with `evolve resume` and its new path."
+        ) from None
+
+
+def write_failure(folder: Path, error: OSError | sqlite3.Error) -> UsageError:
+    check_in_place(folder)
+    is_locked = getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY"
+    remedy = "Close the program that has it open." if is_locked else "Copy the run to where you can write."
+    return UsageError(f"Cannot write to {folder}: {explain(error, remedy)} Nothing written before is lost.")
 
 
 @functools.cache

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sqlite3
-import sys
 
 import typer
 
 from ..evaluator.protocol import UsageError
+from ..files import explain
 from . import agents, check, doctor, export, new_task, options, search, show, tasks, terminal
 
 app = typer.Typer(
@@ -51,17 +50,14 @@ def main() -> None:
     terminal.set_up()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, interrupt)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A search outlives its terminal.
     try:
         app(prog_name="evolve")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except UsageError as error:
         terminal.fail(str(error))
     except sqlite3.DatabaseError as error:
-        terminal.fail(f"The run's archive cannot be read: {error}. Restore it from a copy.")
+        terminal.fail(f"The run's archive: {explain(error, 'Restore it from a copy.')}")
     except OSError as error:
-        terminal.fail(
-            f"{error.filename or 'A file'}: {error.strerror or error}. Check the path and the disk."
-        )
+        terminal.fail(f"{error.filename or 'A file'}: {explain(error, 'Check the path.')}")
     finally:
         signal.alarm(0)

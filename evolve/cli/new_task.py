@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 from pathlib import Path
@@ -11,6 +12,7 @@ from typer import Argument
 
 from ..evaluator import tasks
 from ..evaluator.protocol import UsageError
+from ..files import explain, user_path
 from . import terminal
 
 TASK_YML = """\
@@ -91,16 +93,30 @@ def new_task(name: Annotated[str, Argument(metavar="NAME", help="The folder to m
 
     Example: evolve new-task my_norm
     """
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for an unknown user
+    folder = user_path(name)
     if not name.strip():
         raise UsageError("The name is empty. Give one, as in `evolve new-task my_norm`.")
     if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"{folder} exists, and new-task overwrites nothing. Choose another name.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, text in FILES.items():
-        (folder / file).write_text(text, encoding="utf-8")
+    try:
+        _write(folder)
+    except OSError as error:
+        raise UsageError(f"Cannot write {folder}: {explain(error, 'Choose another place.')}") from None
     ambiguous = str(folder) in tasks.names() or str(folder).startswith("-")
     task = shlex.quote(f"./{folder}" if ambiguous else str(folder))
     terminal.say(f"Wrote {folder}/: {', '.join(FILES)}.")
     terminal.say("Put your operation in reference.py and its sizes in task.yml, or run it as it is:")
     terminal.say(f"  evolve run --task {task}")
+
+
+def _write(folder: Path) -> None:
+    """Write every file or, on a failure, leave nothing behind."""
+    with contextlib.ExitStack() as undo:
+        for place in (*reversed(folder.parents), folder):
+            if not place.is_dir():
+                place.mkdir()
+                undo.callback(place.rmdir)
+        for file, text in FILES.items():
+            undo.callback((folder / file).unlink, missing_ok=True)
+            (folder / file).write_text(text, encoding="utf-8")
+        undo.pop_all()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -69,13 +70,19 @@ def _search(run: Run, settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def resumable(run: Run) -> Iterator[None]:
     """Whatever stops the work, say how to go on."""
+    from ..store import check_in_place
+
     before = run._store.value("SELECT count(*) FROM evaluations")
     try:
         yield
     except KeyboardInterrupt:
         terminal.say(f"Interrupted. All that was finished is kept. To go on: {_resumption(run)}")
         raise Exit(130) from None
+    except (OSError, sqlite3.Error):
+        check_in_place(run.folder)
+        raise
     except UsageError as error:
+        check_in_place(run.folder)
         if run._store.value("SELECT count(*) FROM evaluations") == before:
             raise
         raise UsageError(f"{error} The run is kept. To go on: {_resumption(run)}") from None

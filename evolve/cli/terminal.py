@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import logging
+import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..text import PlainFormatter, plain
 
@@ -40,10 +42,36 @@ class Notices(logging.Handler):
 notices = Notices(logging.INFO)
 
 
+class Output(io.FileIO):
+    """A standard stream that drops its text once the reader has gone: a closed pipe, or a lost terminal."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            is_answer = self.fileno() == 1 and not notices.to_stdout
+            if is_answer and error.errno not in (errno.EPIPE, errno.EIO):  # Such as a table on a full disk.
+                raise OSError(error.errno, error.strerror, "Standard output") from None
+            return len(data)
+
+
 def set_up() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    while (
+        null := os.open(os.devnull, os.O_RDWR)
+    ) <= 2:  # Or a run's files would take a closed stream's place.
+        pass
+    os.close(null)
+    encoding = sys.stdout and sys.stdout.encoding
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(Output(fd, "w", closefd=False)),
+            encoding,
+            "backslashreplace",
+            line_buffering=True,
+        )
+        for fd in (1, 2)
+    )
     notices.setFormatter(PlainFormatter())
     log = logging.getLogger("evolve")
     log.addHandler(notices)
