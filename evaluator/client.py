@@ -66,11 +66,8 @@ class Evaluator:
         return Machine(**hello["machine"]), Brief(**hello["brief"])
 
     def evaluate(self, job: Job) -> Result:
-        if job.submission_rules and self.brief.leaderboard and job.mode in ("screen", "compare"):
-            submission = rules.with_header(job.source, self.brief.leaderboard, self.machine.gpu)
-            if reason := rules.violation(submission):
-                reason += " (--no-submission-rules lifts this)"
-                return Result("rejected", reason, baseline_us=self.machine.baseline_us)
+        if refusal := self._apply_rules(job):
+            return refusal
         answer: Future[Result] = Future()
         with self._lock:
             if not self.alive:
@@ -79,6 +76,20 @@ class Evaluator:
             with contextlib.suppress(OSError):  # The listener sees the same, and answers.
                 self._channel.send({"id": number, "job": asdict(job)})
         return answer.result()
+
+    def _apply_rules(self, job: Job) -> Result | None:
+        """The result of a job that the leaderboard's rules keep from the judge."""
+        if not (job.submission_rules and self.brief.leaderboard and job.mode in ("screen", "compare")):
+            return None
+        submission = rules.with_header(job.source, self.brief.leaderboard, self.machine.gpu, self.brief.gpus)
+        try:
+            reason = rules.violation(submission)
+        except UsageError as error:
+            return Result("infra_error", str(error))
+        if reason is None:
+            return None
+        reason += " (--no-submission-rules lifts this)"
+        return Result("rejected", reason, baseline_us=self.machine.baseline_us)
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):

@@ -56,6 +56,8 @@ class Problem:
     format: Format = "built_in"
     files: dict[str, str] = field(default_factory=dict)
     spec: Json = field(default_factory=dict)
+    # When its leaderboard closes, in ISO 8601 with a time zone. A problem is the same after an extension.
+    deadline: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,13 @@ class Brief:
     sources: dict[str, str] = field(default_factory=dict)  # The files that define a user's task.
     timed: list[str] = field(default_factory=list)  # Its ranked cases.
     tested: list[str] = field(default_factory=list)  # Its cases that are checked and not timed.
-    gpus: list[str] = field(default_factory=list)  # The leaderboard's cards, if it names its own.
+    gpus: list[str] = field(default_factory=list)  # The leaderboard's GPUs, as a problem set lists them.
+
+    def __post_init__(self) -> None:
+        # A folder has a leaderboard only if a problem set lists it for some GPU. This is settled here
+        # because older runs have stored a brief that names a leaderboard for any folder.
+        if self.format == "gpu_mode" and not self.gpus:
+            object.__setattr__(self, "leaderboard", None)
 
 
 @dataclass(frozen=True)

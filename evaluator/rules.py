@@ -2,44 +2,92 @@
 
 from __future__ import annotations
 
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 
+from .protocol import UsageError
+
 MAX_BYTES = 1_000_000
-GPUS = ("B200", "H100", "A100", "L4")
-DIRECTIVE = re.compile(r"^(#|//)!POPCORN\b.*\n?", re.MULTILINE)
+GPUS = ("B200", "H100", "A100", "L4")  # Those of the built-in tasks' leaderboards.
+# Some problems list a pool of machines. Most pools are named as `B200_Nebius` is; these are not.
+POOLS = {"NVIDIA": "B200"}
+# Both match from the start of a line, which for Python follows either \r or \n.
+DIRECTIVE = re.compile(r"(?<![^\r\n])#!POPCORN\b[^\r\n]*\r?\n?")
+CODE_OR_END = re.compile(r"(?<![^\r\n])[ \t\f]*[^\s#]|\Z")
+BANNED = "stream"
+
+KERNELGUARD_SECONDS = 30  # As long as the leaderboard's server waits for it.
+KERNELGUARD = """\
+import faulthandler, json, sys, kernelguard
+
+faulthandler.dump_traceback_later(2 * float(sys.argv[1]), exit=True)  # In case our parent is killed.
+try:
+    report = kernelguard.analyze_code(sys.stdin.buffer.read().decode(), compute_structural_hash=False)
+except Exception as error:
+    report = {"error": repr(error)}
+json.dump(report, sys.stdout)
+"""
 
 
-def is_ranked_on(gpu: str, gpus: Sequence[str] = ()) -> bool:
-    """`gpus` are the cards of a leaderboard that names its own."""
-    return gpu.upper() in map(str.upper, gpus or GPUS)
+def listed_gpu(gpu: str, gpus: Sequence[str] = ()) -> str | None:
+    """The leaderboard's name for this GPU, if it has one. `gpus` are those that its problem lists."""
+    listed = gpus or GPUS
+    exact = [name for name in listed if name.upper() == gpu.upper()]
+    pools = [name for name in listed if POOLS.get(name, name).partition("_")[0].upper() == gpu.upper()]
+    return next(iter(exact + pools), None)
 
 
 def with_header(source: str, leaderboard: str, gpu: str, gpus: Sequence[str] = ()) -> str:
-    """The program under its directives, each once. A card with no leaderboard gets no `gpu` line."""
-    header = f"#!POPCORN leaderboard {leaderboard}\n"
-    if is_ranked_on(gpu, gpus):
-        header += f"#!POPCORN gpu {gpu.upper()}\n"
-    comments = re.match(r"(\s*#.*\n?)*", source)
-    assert comments
-    return header + DIRECTIVE.sub("", comments[0]) + source[comments.end() :]
+    """The program under its directives, each once. A GPU that the leaderboard lacks gets no `gpu` line."""
+    directives = {"leaderboard": leaderboard, "gpu": listed_gpu(gpu, gpus)}
+    # A name that would get the file refused is left to the command line, which gives both names too.
+    header = [
+        f"#!POPCORN {key} {name}\n" for key, name in directives.items() if name and BANNED not in name.lower()
+    ]
+    code = CODE_OR_END.search(source)
+    assert code
+    return "".join(header) + DIRECTIVE.sub("", source[: code.start()]) + source[code.start() :]
 
 
 def violation(submission: str) -> str | None:
     """Why the server would refuse this file, and what to do about it."""
-    import kernelguard
-
     if re.search("[\ud800-\udfff]", submission):
         return "the file is not UTF-8: it holds half of a surrogate pair"
     if (size := len(submission.encode())) > MAX_BYTES:
         return f"the file has {size:,} bytes, and the leaderboard takes {MAX_BYTES:,} at most"
     for line in submission.splitlines():
-        if "stream" in line.lower():
-            return f"the leaderboard refuses the letters 'stream' anywhere; reword: {line.strip()[:120]}"
-        if re.match(r"\s*(import|from)\s+cupy\b", line):
+        if BANNED in line.lower():
+            return f"the leaderboard refuses the letters '{BANNED}' anywhere; reword: {line.strip()[:120]}"
+        if "cupy" in line and re.match(r"(import|from)\s+cupy\b", line.lstrip()):
             return "the leaderboard's server has no cupy; compile with cuda.bindings.nvrtc"
-    report = kernelguard.analyze_code(submission, compute_structural_hash=False)
+    return _kernelguard_violation(submission)
+
+
+def _kernelguard_violation(submission: str) -> str | None:
+    """In a process of its own: its patterns backtrack badly on some texts, and would hold our GIL."""
+    guard = "kernelguard, which the leaderboard runs,"
+    command = [sys.executable, "-P", "-c", KERNELGUARD, str(KERNELGUARD_SECONDS)]
+    try:
+        done = subprocess.run(
+            command, input=submission.encode(), capture_output=True, timeout=KERNELGUARD_SECONDS, check=True
+        )
+    except subprocess.TimeoutExpired:
+        return (
+            f"{guard} does not finish reading it in {KERNELGUARD_SECONDS} s; "
+            "remove very long words and long runs of blank lines"
+        )
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+        raise UsageError(f"kernelguard did not run: {cause}. Try again, or reinstall it.") from None
+    except OSError as error:
+        raise UsageError(f"kernelguard did not start: {error.strerror}. Try again.") from None
+    report = json.loads(done.stdout)
+    if "error" in report:
+        return f"{guard} cannot read it: {report['error'][:400]}"
     if report["should_filter"]:
         found = "; ".join(f"{m['pattern']}: {m.get('evidence', '')}" for m in report["matched_patterns"])
-        return f"kernelguard, which the leaderboard runs, flags it: {found[:400]}"
+        return f"{guard} flags it: {found[:400]}"
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import difflib
 import math
 import os
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from ..protocol import Json, Problem, Ranking, UsageError
-from . import document, sources
+from . import document, problem_set, sources
 from .harness import Harness
 
 FILE_NAMES = ("task.yml", "task.yaml")
@@ -26,9 +25,9 @@ MAX_CASES = 1000
 def read(path: Path) -> Problem:
     task = TaskFile(_task_file(path) if path.is_dir() else path)
     folder = task.path.parent.resolve()
-    listing = _listing(folder)
-    gpus = _words(listing.get("gpus"))
-    task.refuse_other_machines(gpus or _words(task.fields.get("gpus")))
+    listing = problem_set.listing(folder)
+    gpus = problem_set.gpus(listing) or problem_set.gpus(task.fields)
+    task.refuse_other_machines(gpus)
     files = task.files()
     harness = Harness(files.get("eval.py", ""))
     generator = task.generator(files)
@@ -38,11 +37,12 @@ def read(path: Path) -> Problem:
         "benchmarks": task.cases("benchmarks", generator, harness),
         "ranking_by": task.ranking(),
         "timeout": task.timeout(),
-        "gpus": gpus,
+        "gpus": gpus if listing else [],  # Its leaderboard's. A user's own folder has none.
         "timing": harness.timing,
         "batched": harness.batched,
     }
-    return Problem(sources.safe_name(str(listing.get("name") or folder.name)), "gpu_mode", files, spec)
+    name = sources.safe_name(str(listing.get("name") or folder.name))
+    return Problem(name, "gpu_mode", files, spec, problem_set.deadline(listing))
 
 
 class TaskFile:
@@ -174,28 +174,6 @@ def _task_file(folder: Path) -> Path:
         remedy = f"Give one problem, such as {inside.parent}." if inside else "`evolve new-task` writes one."
         raise UsageError(f"{folder} is not a GPU MODE problem: it has no task.yml. {remedy}")
     return found[0]
-
-
-def _listing(folder: Path) -> Json:
-    """The problem's entry in the file of its set, which has the leaderboard's name and cards."""
-    for root in folder.parents[:3]:
-        for path in sorted(root.glob("*.y*ml")):
-            with contextlib.suppress(UsageError):  # Any other YAML may lie here.
-                if folder.name in sources.text(path, document.MAX_BYTES):
-                    for entry in _problems(document.read(path)):
-                        if os.path.normpath(root / str(entry.get("directory"))) == str(folder):
-                            return entry
-    return {}
-
-
-def _problems(fields: Any) -> list[Json]:
-    entries = fields.get("problems") if isinstance(fields, dict) else None
-    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
-
-
-def _words(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [value]
-    return [sources.safe_name(item) for item in items if isinstance(item, str)]
 
 
 def _misfit(case: Json, parameters: ast.arguments) -> str | None:

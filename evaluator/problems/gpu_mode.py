@@ -36,7 +36,8 @@ class GpuMode(Task):
     def __init__(self, problem: Problem, device: torch.device) -> None:
         super().__init__(device)
         self._problem, spec = problem, problem.spec
-        self.name = self.leaderboard = problem.name
+        self.name = problem.name
+        self.leaderboard = problem.name if spec["gpus"] else None  # Only a problem set gives it GPUs.
         self.description, self.ranking, self.timing = spec["description"], spec["ranking_by"], spec["timing"]
         self.timeout = spec["timeout"] or DEFAULT_TIMEOUT
         self._seeded = any("seed" in case for case in spec["tests"] + spec["benchmarks"])

@@ -22,7 +22,7 @@ def export(
     runs_dir: RunsDir = RUNS,
     **given: Any,
 ) -> None:
-    """Write the best kernel as a GPU MODE leaderboard submission.
+    """Write the best kernel to a file. For a GPU MODE leaderboard's problem, that is a submission.
 
     Example: evolve export -o submission.py
     """

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from evolve.evaluator import reasons, rules
+from evolve.evaluator.protocol import UsageError
 
 SEEDS = [p for p in sorted(Path(__file__).parents[2].glob("seeds/vectorsum/*.py")) if "cpu" not in p.stem]
 SUM = "def custom_kernel(data):\n    return data[0].sum()\n"
@@ -27,15 +28,60 @@ def test_a_card_with_no_leaderboard_gets_no_gpu_line():
 
 
 @pytest.mark.parametrize(
+    ("gpu", "gpus", "name"),
+    [
+        ("b200", ["B200_Nebius"], "B200_Nebius"),
+        ("b200", ["NVIDIA"], "NVIDIA"),
+        ("b200", ["NVIDIA", "B200"], "B200"),
+        ("t4", ["H100", "T4"], "T4"),
+        ("t4", [], None),
+        ("h100", ["NVIDIA", "B200_Nebius"], None),
+        ("l4", ["L40S"], None),
+    ],
+)
+def test_a_gpu_is_named_as_its_problem_lists_it(gpu, gpus, name):
+    assert rules.listed_gpu(gpu, gpus) == name
+
+
+@pytest.mark.parametrize(
+    ("source", "kept"),
+    [
+        ("#!POPCORN gpu L4\rx = 1\n", "x = 1\n"),
+        ("#!POPCORN gpu L4\u2028still_a_comment()\nx = 1\n", "x = 1\n"),
+        ('x = """\n#!POPCORN gpu L4\n"""', 'x = """\n#!POPCORN gpu L4\n"""'),
+    ],
+)
+def test_the_header_changes_no_code(source, kept):
+    assert rules.with_header(source, "vectorsum_v2", "h100") == HEADER + kept
+
+
+def test_the_header_itself_breaks_no_rule():
+    assert rules.with_header(SUM, "StreamK", "h100") == "#!POPCORN gpu H100\n" + SUM
+
+
+def test_kernelguard_is_stopped_on_a_text_that_it_cannot_finish(monkeypatch):
+    monkeypatch.setattr(rules, "KERNELGUARD_SECONDS", 1)
+    assert "does not finish reading it in 1 s" in rules.violation(SUM + "cache" * 190_000 + " = 1\n")
+
+
+def test_a_broken_kernelguard_is_not_held_against_the_program(tmp_path, monkeypatch):
+    (tmp_path / "kernelguard.py").write_text("raise ImportError('half installed')\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(UsageError, match="kernelguard did not run: ImportError: half installed"):
+        rules.violation(SUM)
+
+
+@pytest.mark.parametrize(
     ("source", "words"),
     [
         (SUM + "# UpStReAm\n", "reword: # UpStReAm"),
         (SUM + "#" + "é" * 500_000, "1,000,000 at most"),
         (SUM + "# \ud800", "not UTF-8"),
         ("import cupy\n" + SUM, "no cupy"),
-        (REPLAY, "kernelguard"),
+        (REPLAY, "flags it"),
+        (SUM + "x = " + "1 + " * 20_000 + "1", "cannot read it: RecursionError"),
     ],
-    ids=["stream", "size", "encoding", "cupy", "kernelguard"],
+    ids=["stream", "size", "encoding", "cupy", "kernelguard", "nesting"],
 )
 def test_what_the_server_refuses_is_explained(source, words):
     assert words in rules.violation(source)

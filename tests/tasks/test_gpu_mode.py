@@ -6,6 +6,7 @@ import statistics
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -215,6 +216,23 @@ def test_the_prompt_shows_the_triton_that_inductor_generates(tmp_path):
     run._archive.move_to(evaluator.machine, evaluator.brief)
     run._archive.record(compiled, "screen", result)
     assert result.inductor.strip() in run.ask().prompt
+
+
+def test_the_rules_are_applied_only_where_there_is_a_leaderboard(judge, monkeypatch):
+    job = Job(HONEST.replace("MORE", "# One stream."))
+    assert judge.evaluate(job).status == "ok"
+    monkeypatch.setattr(judge, "brief", replace(judge.brief, leaderboard="nested", gpus=["H100"]))
+    result = judge.evaluate(job)
+    assert result.status == "rejected" and "reword: # One stream." in result.reason
+
+
+@pytest.mark.gpu
+def test_a_folder_of_ones_own_is_not_held_to_the_rules_on_a_gpu(tmp_path):
+    task = folder(tmp_path / "streamk_gemm", plain())
+    source = "# One stream.\ndef custom_kernel(data):\n    return data.exp()\n"
+    with contextlib.closing(Evaluator(task, device.find("auto"))) as evaluator:
+        result = evaluator.evaluate(Job(source))
+    assert evaluator.brief.leaderboard is None and result.status == "ok", result.reason
 
 
 def test_a_judge_that_is_still_starting_ends_with_its_client(tmp_path):

@@ -59,8 +59,9 @@ def write(task=TASK, reference=REFERENCE, harness=None, at="set/double", file="t
     return at
 
 
-def listing(name, gpus):
-    Path("set.yaml").write_text(f"problems:\n  - {{directory: set/double, name: {name}, gpus: {gpus}}}\n")
+def listing(name, gpus, deadline="null"):
+    entry = f"directory: set/double, name: {name}, gpus: {gpus}, deadline: {deadline}"
+    Path("set.yaml").write_text(f"problems:\n  - {{{entry}}}\n")
 
 
 def refusal(text):
@@ -133,6 +134,40 @@ def test_the_set_gives_the_name_and_the_cards():
     assert problems.find(write(at="other/double")).name == "double"
     listing("double", "[MI300, MI355X]")
     assert "AMD GPUs alone (MI300, MI355X)" in refusal("set/double")
+
+
+def test_only_a_problem_that_a_set_lists_has_a_leaderboard():
+    def leaderboard(device="cuda"):
+        brief = problems.brief(problems.find("set/double"), torch.device(device))
+        return brief.leaderboard, brief.gpus
+
+    write(TASK + "gpus: [A100]\n")
+    assert leaderboard() == (None, [])
+    listing("double_v2", "[B200_Nebius]")
+    assert leaderboard() == ("double_v2", ["B200_Nebius"])
+    assert leaderboard("cpu")[0] is None
+    listing("double_v2", "[]")
+    assert leaderboard() == ("double_v2", ["A100"])
+
+
+@pytest.mark.parametrize(
+    ("written", "deadline"),
+    [
+        ('"2026-05-09"', "2026-05-09T00:00:00+00:00"),
+        ("2026-05-09", "2026-05-09T00:00:00+00:00"),
+        ('"2025-11-29 6:59"', "2025-11-29T06:59:00+00:00"),
+        ("2025-11-29 06:59:30", "2025-11-29T06:59:30+00:00"),
+        ('""', None),
+        ("[soon]", None),
+    ],
+)
+def test_the_set_gives_the_deadline(written, deadline):
+    listing("double", "[H100]")
+    undated = problems.find(write())
+    listing("double", "[H100]", written)
+    problem = problems.find("set/double")
+    assert problem.deadline == deadline
+    assert problem == undated, "a run must still know its task after the deadline has moved"
 
 
 @pytest.mark.parametrize(
