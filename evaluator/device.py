@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import re
 import shutil
@@ -13,6 +14,21 @@ from .protocol import UsageError
 
 # Slowed by heat, by the hardware, or by the power brake. The software power cap is ordinary under load.
 THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
+
+Capability = tuple[int, int]
+KNOWN_GPUS: dict[Capability, str] = {  # Short names, by compute capability.
+    (7, 0): "v100",
+    (7, 5): "t4 rtx2080",
+    (8, 0): "a100 a30 a800",
+    (8, 6): "a10 a10g a40 a4000 a5000 a6000 rtx3060 rtx3070 rtx3080 rtx3090",
+    (8, 9): "l4 l20 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090",
+    (9, 0): "h100 h20 h200 h800 gh200",
+    (10, 0): "b200 gb200",
+    (10, 3): "b300 gb300",
+    (12, 0): "rtx5060 rtx5070 rtx5080 rtx5090",
+    (12, 1): "gb10",
+}
+CAPABILITIES = {name: level for level, names in KNOWN_GPUS.items() for name in names.split()}
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,29 @@ def cards() -> list[Card]:
 
 def called(wanted: str) -> list[Card]:
     return [card for card in (CPU, *cards()) if card.is_called(wanted)]
+
+
+def capability(gpu_name: str) -> Capability | None:
+    """The compute capability of a GPU that is here or whose name is known. None for any other."""
+    import pynvml
+
+    for card in cards():
+        if card.is_called(gpu_name):
+            with contextlib.suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
+                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+                return major, minor
+    return CAPABILITIES.get(_short_name(gpu_name))
+
+
+def nearest_known(gpu_name: str) -> str | None:
+    """The known name that `gpu_name` most resembles, if it resembles any."""
+    return next(iter(difflib.get_close_matches(_short_name(gpu_name), [*CAPABILITIES, "cpu"], n=1)), None)
+
+
+def _short_name(typed: str) -> str:
+    """`rtx5090` for `rtx-5090`, and `a100` for `A100_80GB`."""
+    return Card(re.sub(r"[\W_]+", " ", typed).upper(), "").short_name
 
 
 def visible(found: list[Card], selection: str | None) -> list[Card]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import secrets
 import shutil
 import time
@@ -18,6 +19,8 @@ from .settings import Settings
 from .store import Store
 
 SEEDS = Path(__file__).with_name("seeds")
+# A seed that is only for some GPUs has a line that starts so. It names one level, a range, or a lowest one.
+NEEDS = re.compile(r"^# Needs compute capability (\d+\.\d+)(?: to (\d+\.\d+)|( or later))?", re.MULTILINE)
 log = logging.getLogger("evolve")
 
 
@@ -26,7 +29,10 @@ def found(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
     if settings.name is not None:
         folders.check_name(runs_dir, settings.name)
     seeds = [(path.name, read_program(path, "seed file")) for path in map(Path, settings.seed_file)]
-    gpu = settings.gpu if queue_only and settings.gpu != "auto" else find_card(settings.gpu).short_name
+    if queue_only and settings.gpu != "auto":
+        _warn_if_unknown(gpu := settings.gpu)
+    else:
+        gpu = find_card(settings.gpu).short_name
     if not queue_only:
         problems.require(problem)
     seeds = seeds or _own_seeds(problem, gpu)
@@ -57,9 +63,31 @@ def _own_seeds(problem: Problem, gpu: str) -> list[tuple[str, str]]:
 
 
 def built_in_seeds(task: str, gpu: str) -> list[Path]:
-    return [
-        path for path in sorted((SEEDS / task).glob("*.py")) if path.name.startswith("cpu_") == (gpu == "cpu")
-    ]
+    """The task's seeds that can run on this GPU. An unknown GPU gets all the GPU seeds."""
+    paths = sorted((SEEDS / task).glob("*.py"))
+    paths = [path for path in paths if path.name.startswith("cpu_") == (gpu == "cpu")]
+    if gpu == "cpu" or (capability := device.capability(gpu)) is None:
+        return paths
+    return [path for path in paths if _runs_on(path.read_text(encoding="utf-8"), capability)]
+
+
+def _runs_on(source: str, capability: device.Capability) -> bool:
+    if not (needs := NEEDS.search(source)):
+        return True
+    lowest, highest = (tuple(map(int, level.split("."))) for level in (needs[1], needs[2] or needs[1]))
+    return lowest <= capability and (bool(needs[3]) or capability <= highest)
+
+
+def _warn_if_unknown(gpu: str) -> None:
+    if gpu == "cpu" or device.capability(gpu):
+        return
+    nearest = device.nearest_known(gpu)
+    log.warning(
+        "%r is not a GPU that evolve knows. %s The run is made all the same, and resumes only on a GPU "
+        "of that name.",
+        gpu,
+        f"Did you mean --gpu {nearest}?" if nearest else "Names are like h100, l4 and rtx5090.",
+    )
 
 
 def read_program(path: Path, what: str) -> str:

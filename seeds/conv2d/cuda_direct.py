@@ -1,5 +1,7 @@
 """A direct convolution that rounds as cuDNN does: one chain of FMAs over channel, row and column."""
 
+# Needs compute capability 8.0 or later, for `cp.async` and over 64 KB of shared memory.
+
 import ctypes
 import json
 

@@ -45,19 +45,27 @@ def build(source, name, shared=0, **defines):
 TILE = 64  # knob: 64, 96
 ROWS = 57  # knob: 57, 113
 WARPS = 8  # knob: 4, 8, 16
-SLOTS = -(-ROWS * 2 // (3 * WARPS))  # Enough that one pass nearly always does.
+SHARED_KB = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // 1024 - 1
+ROWS_FIT = min(ROWS, SHARED_KB - 8 - 31)  # A row takes 1 KB. The taps take 8, and strips overlap by 31 rows.
+SLOTS = -(-ROWS_FIT * 2 // (3 * WARPS))  # Enough that one pass nearly always does.
 MARGIN = 2900  # A smaller one is faster, and wrong on more inputs.
 
 SOURCE = r"""
 // Starts a copy of `count` floats to shared memory, shared among the block.
 __device__ __forceinline__ void stage(float* to, const float* from, int count) {
     for (int i = 4 * threadIdx.x; i < count; i += 4 * blockDim.x)
+#if __CUDA_ARCH__ >= 800
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                      ::"r"((unsigned)__cvta_generic_to_shared(to + i)), "l"(from + i) : "memory");
+#else
+        *(float4*)(to + i) = *(const float4*)(from + i);
+#endif
 }
 
 __device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
     __syncthreads();
 }
 
@@ -88,7 +96,12 @@ redo(const float* x, const float* weights, const bool* near, float* out,
             found++;
         }
         if (!__syncthreads_or(mine)) return;
+#if __CUDA_ARCH__ >= 800
         const int used = __reduce_max_sync(~0u, mine);
+#else
+        int used = mine;
+        for (int step = 16; step; step /= 2) used = max(used, __shfl_xor_sync(~0u, used, step));
+#endif
         float sums[SLOTS] = {};
         for (int channel = 0; channel < channels; channel++) {
             stage(strip, x + (channel * size + top) * size, (rows + 31) * size);
@@ -121,7 +134,8 @@ redo(const float* x, const float* weights, const bool* near, float* out,
 }
 """
 SIZES = range(64, 257, 4)  # Rows are copied 16 bytes at a time, and a strip of them has to fit.
-redo = build(SOURCE, "redo", 4 * (2048 + (ROWS + 31) * SIZES[-1]), ROWS=ROWS, WARPS=WARPS, SLOTS=SLOTS)
+SHARED = 4 * (2048 + (ROWS_FIT + 31) * SIZES[-1])
+redo = build(SOURCE, "redo", SHARED, ROWS=ROWS_FIT, WARPS=WARPS, SLOTS=SLOTS)
 
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.deterministic = True
@@ -153,7 +167,7 @@ def custom_kernel(data):
         by_fft(image, weights, into)
         # A chain of n FMAs errs in proportion to sqrt(n) roundings at the size of a typical output.
         near = into.abs() < into.std() * (MARGIN * 2**-24 * (channels * 1024) ** 0.5)
-        redo(channels // 2 * -(-width // ROWS), 64 * WARPS, image, weights, near, into, channels, size)
+        redo(channels // 2 * -(-width // ROWS_FIT), 64 * WARPS, image, weights, near, into, channels, size)
     return out
 
 

@@ -1,4 +1,6 @@
-"""Persistent blocks: a warp feeds a ring of tiles by TMA, and two warpgroups multiply them. Needs Hopper."""
+"""Persistent blocks: a warp feeds a ring of tiles by TMA, and two warpgroups multiply them."""
+
+# Needs compute capability 9.0, for `wgmma`.
 
 import ctypes
 import functools

@@ -1,4 +1,6 @@
-"""One program on each SM walks over the tiles, which TMA moves in and out. Needs Hopper."""
+"""One program on each SM walks over the tiles, which TMA moves in and out."""
+
+# Needs compute capability 9.0 to 10.3, for TMA and over 200 KB of shared memory.
 
 import torch
 import triton

@@ -1,5 +1,7 @@
 """Persistent blocks with a ring of tiles: warps load, sum, look back and scan, each at its own pace."""
 
+# Needs compute capability 9.0 or later, for bulk copies.
+
 import ctypes
 import json
 
@@ -199,7 +201,8 @@ scan_tiles(const float* x, float* out, Slot* sums, long long n, long long call) 
 }
 """
 TILE = WARPS * ROWS * 128
-STAGES = min(16, 224 * 256 // (BLOCKS * TILE) - (BLOCKS > 1))
+RING_KB = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // 1024 - 4
+STAGES = min(16, RING_KB * 256 // (BLOCKS * TILE) - (BLOCKS > 1))
 # The ring fills shared memory, so that tiles can wait for their look back. Only WINDOW_KB are in flight.
 IN_FLIGHT = min(STAGES - 1, max(1, WINDOW_KB * 256 // (BLOCKS * TILE)))
 DEFINES = {"WARPS": WARPS, "ROWS": ROWS, "BLOCKS": BLOCKS, "STAGES": STAGES, "IN_FLIGHT": IN_FLIGHT}

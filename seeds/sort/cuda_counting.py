@@ -61,6 +61,16 @@ SLICE = 1 << 16  # The most keys that one block writes, however many are equal.
 SOURCE = r"""
 constexpr unsigned GROUPS = TABLE / GROUP;
 
+#if __CUDA_ARCH__ < 800  // These GPUs have no instruction that reduces a warp.
+template <class Join> __device__ __forceinline__ unsigned reduce(unsigned mask, unsigned value, Join join) {
+    for (int step = 16; step; step /= 2) value = join(value, __shfl_xor_sync(mask, value, step));
+    return value;
+}
+#define __reduce_add_sync(mask, value) reduce(mask, value, [](unsigned a, unsigned b) { return a + b; })
+#define __reduce_min_sync(mask, value) reduce(mask, value, [](unsigned a, unsigned b) { return min(a, b); })
+#define __reduce_max_sync(mask, value) reduce(mask, value, [](unsigned a, unsigned b) { return max(a, b); })
+#endif
+
 // Unsigned keys that are in the same order as the floats, and back.
 __device__ __forceinline__ unsigned encode(unsigned bits) { return bits ^ ((int)bits >> 31 | 1u << 31); }
 __device__ __forceinline__ unsigned decode(unsigned key) { return key ^ ((int)~key >> 31 | 1u << 31); }

@@ -1,4 +1,6 @@
-"""Bulk copies move whole tiles to shared memory and back, so that DRAM sees long runs. Needs Hopper."""
+"""Bulk copies move whole tiles to shared memory and back, so that DRAM sees long runs."""
+
+# Needs compute capability 9.0 or later, for bulk copies.
 
 import ctypes
 import json

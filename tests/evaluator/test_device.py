@@ -25,6 +25,7 @@ def nvml(monkeypatch):
         "DeviceGetHandleByUUID": lambda uuid: uuid,
         "DeviceGetName": lambda card: card.name,
         "DeviceGetUUID": lambda card: card.uuid,
+        "DeviceGetCudaComputeCapability": lambda uuid: (13, 1),
         "DeviceGetCurrentClocksThrottleReasons": lambda _: state.throttles.pop(0) if state.throttles else 0,
         "DeviceGetComputeRunningProcesses": lambda _: [None] * state.processes,
         "DeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=state.load),
@@ -65,6 +66,13 @@ def test_a_card_that_is_not_there_is_an_error_that_says_what_is(nvml):
     assert device.find("auto") == device.CPU
     with pytest.raises(UsageError, match="--gpu cpu"):
         device.find("h100")
+
+
+def test_compute_capability_comes_from_the_gpu_if_it_is_here_and_else_from_its_name(nvml):
+    nvml.cards = [Card("NVIDIA X900", "GPU-cccc"), H100]
+    assert device.capability("x900") == device.capability("h100") == (13, 1)
+    typed = ["t4", "A100_80GB", "NVIDIA L40S", "rtx-5090", "RTX 5090", "h1000", ""]
+    assert list(map(device.capability, typed)) == [(7, 5), (8, 0), (8, 9), (12, 0), (12, 0), None, None]
 
 
 @pytest.mark.parametrize(

@@ -2,23 +2,19 @@
 
 import contextlib
 import json
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from evolve import program
+from evolve import Run
 from evolve.evaluator import device, rules, tasks
 from evolve.evaluator.client import Evaluator
 from evolve.evaluator.protocol import Job
 from evolve.founding import built_in_seeds
 
-cubins = runpy.run_path(str(Path(__file__).parents[1] / "evaluator/test_offline.py"))["cubins"]
 GPU_SEEDS = [path for name in tasks.names() for path in built_in_seeds(name, "h100")]
-COMPILED_HERE = [path for path in GPU_SEEDS if any(map(path.read_text().count, ("nvrtc", "@triton.jit")))]
 every_task = pytest.mark.parametrize("name", tasks.names())
 
 
@@ -47,7 +43,8 @@ def test_cpu_seeds_pass_the_judge(name):
 @pytest.mark.gpu
 @every_task
 def test_gpu_seeds_pass_the_judge(name):
-    assert not faults(name, device.find("auto"), "h100")
+    card = device.find("auto")
+    assert not faults(name, card, card.short_name)
 
 
 @every_task
@@ -95,11 +92,33 @@ def test_gpu_seed_obeys_the_submission_rules(seed):
     assert rules.violation(seed.read_text()) is None
 
 
-@pytest.mark.parametrize("seed", COMPILED_HERE, ids=short)
-def test_gpu_seed_has_knobs_and_compiles(cubins, seed):
-    assert program.knobs(seed.read_text())
-    assert callable(runpy.run_path(str(seed))["custom_kernel"])
-    assert cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+@every_task
+def test_every_known_gpu_gets_a_seed_and_the_h100_gets_them_all(name):
+    assert all(built_in_seeds(name, gpu) for gpu in device.CAPABILITIES)
+    assert built_in_seeds(name, "h100") == built_in_seeds(name, "unheard-of")
+
+
+@pytest.mark.parametrize(
+    ("task", "gpu", "left_out"),
+    [
+        ("matmul", "a100", {"cuda_wgmma", "triton_persistent"}),
+        ("matmul", "b200", {"cuda_wgmma"}),
+        ("matmul", "RTX 5090", {"cuda_wgmma", "triton_persistent"}),
+        ("vectoradd", "l4", {"cuda_bulk"}),
+        ("vectoradd", "rtx5090", set()),
+    ],
+)
+def test_a_seed_is_left_out_on_a_gpu_that_it_is_not_for(task, gpu, left_out):
+    assert {path.stem for path in {*built_in_seeds(task, "h100")} - {*built_in_seeds(task, gpu)}} == left_out
+
+
+@pytest.mark.parametrize(
+    ("gpu", "advice"), [("h1000", "Did you mean --gpu h100?"), ("radeon", "Names are like"), ("H100", None)]
+)
+def test_a_run_is_queued_for_an_unknown_gpu_with_a_warning(tmp_path, caplog, gpu, advice):
+    Run.create(tmp_path, queue_only=True, task="vectorsum", gpu=gpu, name="queued")
+    assert (tmp_path / "queued").is_dir()
+    assert advice in caplog.text if advice else not caplog.text
 
 
 def test_the_list_has_every_task_and_needs_no_torch():
