@@ -35,7 +35,9 @@ def cache(source: str, toolchain: str) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)
     with _opened(folder) as fd:
-        if _unused(fd):  # A build that was killed leaves a lock on which torch would wait for ever.
+        # Before 2.14, torch waits for ever on the lock file of a build that was killed. Later releases
+        # `flock` that file, so removing it while a build runs would let a second one start.
+        if _unused(fd):
             for stale in folder.glob("extensions/*/lock"):
                 if stale.resolve().is_relative_to(folder) and not stale.is_dir():
                     stale.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch.utils._filelock import FileLock
 from torch.utils.file_baton import FileBaton
 
 from . import cuda
@@ -46,7 +47,9 @@ class Compilers:
         self._nvrtc: list[Json] = []
         self._wrap(subprocess, "run")  # ninja, nvcc and cc
         self._wrap(subprocess, "call")
-        self._wrap(FileBaton, "wait")  # For another worker's build, which needs the card to end.
+        # These wait for another worker's build, and that worker needs the GPU before it can finish.
+        self._wrap(FileBaton, "wait")  # `load_inline` before torch 2.14.
+        self._wrap(FileLock, "__enter__")  # `load_inline` from 2.14 on, and Inductor.
         self._wrap(torch, "compile")  # Its imports take seconds.
         self._wrap(torch._TorchCompileInductorWrapper, "__call__", needs_card=_tunes_as_it_compiles)
         with contextlib.suppress(ImportError):
