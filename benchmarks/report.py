@@ -2,6 +2,9 @@
 
 The run is made up, by `tests/synthetic.py`: full-size programs, prompts and replies, but no real times.
 Building 10,000 candidates takes a few minutes, so --folder keeps them for the next time.
+
+With --hostile it instead times the report and the diff of programs that are made to be slow to colour, search
+and compare, at a quarter of the largest allowed size and at all of it. Linear work gives a ratio of 4 or less.
 """
 
 from __future__ import annotations
@@ -13,17 +16,32 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 from playwright.sync_api import sync_playwright
 
 from evolve.evaluator.protocol import UsageError
+from evolve.program import MAX_BYTES
+from evolve.report import diffs, packs
 
 from . import sheet
 from .programs import ROOT
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+# The nth line of a program, and of its child.
+HOSTILE: dict[str, Callable[[int], tuple[str, str]]] = {
+    "every other line differs": lambda n: (f"a{n}", f"{'ab'[n % 2]}{n}"),
+    "200 lines, reordered": lambda n: (f"a{n % 200}", f"a{n * 7 % 200}"),
+    "blank lines": lambda n: ("", "" if n % 1000 else "a"),
+    "a technique on each line": lambda n: (f"asm {n}", f"asm {n} "),
+    "unfinished declarations": lambda n: (f"{'a ' * 120}{'(a)' * 80}{n};",) * 2,
+    "unfinished sums": lambda n: (f"{'+=  ' * 120}{n};",) * 2,
+    "spaces": lambda n: (f"+={' ' * 480}{n};",) * 2,
+    "quotes and comments": lambda n: ("/*" * 100 + "'''" + '"' * 99 + f"{n};",) * 2,
+}
 
 
 def command(scratch: str, *arguments: str) -> tuple[float, float]:
@@ -68,6 +86,27 @@ def browse(report: Path, repeats: int) -> dict[str, list[tuple[float, float]]]:
     return steps
 
 
+def read_hostile(line: Callable[[int], tuple[str, str]], size: int) -> tuple[float, float]:
+    """Processor time to pack a parent and its child with their diff, and to make the terminal's diff."""
+    pairs: list[tuple[str, str]] = []
+    length = 0
+    while (length := length + 1 + len((pair := line(len(pairs)))[1])) < size:
+        pairs.append(pair)
+    old, new = (['CUDA = """', "__global__", *side, '"""'] for side in zip(*pairs, strict=True))
+    started, lines = time.process_time(), packs.Lines()
+    packs.pack([diffs.hunks(lines.number("\n".join(old)), lines.number("\n".join(new))), lines.new])
+    packed = time.process_time()
+    list(diffs.unified(old, new))
+    return packed - started, time.process_time() - packed
+
+
+def hostile(table: sheet.Sheet) -> None:
+    table.table("Processor time at the largest size", "program", "report s", "ratio", "diff s", "diff ratio")
+    for name, line in HOSTILE.items():
+        quarter, whole = (read_hostile(line, size) for size in (MAX_BYTES // 4, MAX_BYTES))
+        table.row(name, whole[0], whole[0] / quarter[0], whole[1], whole[1] / quarter[1])
+
+
 def main() -> None:
     parser = sheet.options(__doc__)
     parser.add_argument("--candidates", type=sheet.count, default=10_000)
@@ -76,7 +115,11 @@ def main() -> None:
         "--models", type=float, default=1 / 3, help="the share of candidates that have a prompt"
     )
     parser.add_argument("--folder", type=Path, help="a run to measure; built here if there is none")
+    parser.add_argument("--hostile", action="store_true", help="time programs that are made to be slow")
     given = parser.parse_args()
+    if given.hostile:
+        hostile(sheet.Sheet(f"{os.cpu_count()} cores", given.json))
+        return
     with tempfile.TemporaryDirectory() as scratch:
         run, report = (given.folder or Path(scratch, "run")).resolve(), Path(scratch, "report.html")
         if not run.exists():

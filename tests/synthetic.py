@@ -31,6 +31,17 @@ HOSTILE = (
     "<!-- [bold red]rich[/] \x1b[2J\x1b]0;title\x07 \u202e {{ 7 * 7 }} %{x}"
 )
 FORMULA = "=1+cmd|' /C calc'!A0"
+BUILD_LOG = (
+    "loading the program: RuntimeError: Error building extension 'sum_tiles'\n"
+    + 'cuda.cu(3): warning #177-D: variable "spare" was declared but never referenced\n' * 6
+    + 'cuda.cu(41): error: identifier "{}" is undefined\n      sum += tile[i];\n             ^\n'
+    + "1 error detected in the compilation of cuda.cu."
+)
+AWKWARD_SOURCES = [
+    "\n\nA = 1\n\n\n\tB = 2  \n \n# é 漢 🙂 \xa0\u2028\n\n",
+    f"\ufeffA = 2\r\n# \0\x0c\x85\r {HOSTILE} \\x1b\nB = '{'long ' * 20_000}'",
+    "",
+]
 
 
 def empty(folder, machine=CARD, gpu="mock", **settings):
@@ -84,6 +95,8 @@ def answer(archive, parent, source, note, prompt, reply, model="mock-large", ope
         )
         ticket = replace(ticket, model=model, input_tokens=tokens[0], output_tokens=tokens[1])
         ticket = store.save(replace(ticket, cost=sum(tokens) / 1e6, reply=reply))
+        replies, spent, cost = store.get("spending", [0, 0, 0])
+        store.put("spending", [replies + 1, spent + sum(tokens), cost + ticket.cost])
         return archive.add(source, "llm", note, parent, ticket, refusal)
 
 
@@ -119,6 +132,22 @@ def small(folder):
         "queued": variants[2],
     }
     return archive, named | {"hostile": archive.candidate(hostile.id), "mute": mute}
+
+
+def awkward(folder):
+    """The small run, with files that are hard to copy, failed builds, and candidates that never ran."""
+    archive, named = small(folder)
+    for number, source in enumerate(AWKWARD_SOURCES):
+        named[f"file {number}"] = archive.add(source, "tuner", "", named["seed"])
+    for name in ("tile", "lane"):
+        named[name] = answer(archive, named["seed"], f"{name} = 1", "", "The prompt.", "The reply.")
+        archive.record(named[name], "screen", Result("compile_error", BUILD_LOG.format(name)))
+    named["spoiled"] = archive.add("SPOILED = 1", "tuner", "", named["seed"])
+    archive.record(named["spoiled"], "screen", Result("infra_error", "the GPU fell off the bus"))
+    named["twin"] = archive.add(archive.source(named["best"]), "tuner", "", named["seed"])
+    for number in range(3):  # Over 16 ids, so two of them start alike.
+        archive.add(f"WAITING = {number}", "tuner", "", named["seed"])
+    return archive, named
 
 
 def of_a_user(folder, trace):

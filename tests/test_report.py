@@ -1,7 +1,10 @@
 import contextlib
+import difflib
+import math
 import random
 import shutil
-from itertools import product
+from dataclasses import replace
+from itertools import combinations, product
 
 import pytest
 import synthetic
@@ -12,9 +15,10 @@ from synthetic import HOSTILE
 
 from evolve import features, founding, program
 from evolve.evaluator.protocol import CaseTime, Machine, Result
-from evolve.report import findings, highlight, knobs, packs
+from evolve.report import diffs, findings, highlight, knobs, packs
 from evolve.report.history import History
 from evolve.report.page import render
+from evolve.report.standings import cause
 from evolve.text import plain
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -31,15 +35,17 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
-@pytest.fixture
-def opened(browser, tmp_path):
+@pytest.fixture(scope="module")
+def opened(browser, tmp_path_factory):
     """Opens a run's report from disk. Any error or request fails the test."""
 
     @contextlib.contextmanager
     def open_report(archive, anchor="", **options):
-        (file := tmp_path / "report.html").write_text(render(archive), encoding="utf-8")
+        file = tmp_path_factory.mktemp("report") / "report.html"
+        file.write_text(render(archive), encoding="utf-8")
         page, troubles = browser.new_page(offline=True, **options), []
         page.set_default_timeout(PATIENCE_MS)
+        page.troubles = troubles
         page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
         page.on("pageerror", lambda error: troubles.append(error.stack))
         page.on(
@@ -59,6 +65,42 @@ def small(tmp_path_factory):
     return synthetic.small(tmp_path_factory.mktemp("runs") / "small")
 
 
+@pytest.fixture(scope="module")
+def small_page(opened, small):
+    with opened(small[0]) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    return synthetic.awkward(tmp_path_factory.mktemp("runs") / "awkward")
+
+
+@pytest.fixture(scope="module")
+def awkward_page(opened, awkward):
+    """It opens at a candidate, by a short id, so Plotly starts only for a test that needs a chart."""
+    permissions = ["clipboard-read", "clipboard-write"]
+    with opened(awkward[0], f"#{awkward[1]['best'].id[:6].upper()}", permissions=permissions) as page:
+        assert awkward[1]["best"].id in words(page, "#candidate h1")
+        yield page
+
+
+@contextlib.contextmanager
+def shared(page, anchor=""):
+    """A page that several tests use, from a new entry in its history."""
+    page.evaluate("(anchor) => go(anchor)", anchor or "#headline")
+    yield page
+    assert not page.troubles
+
+
+def hidden_sideways(page):
+    """Whatever reaches past the screen's edge, or is cut or scrolled within its own box."""
+    return page.evaluate("""() => [...document.querySelectorAll("body *:not(.chart *, option)")]
+        .filter((node) => node.getBoundingClientRect().right > document.documentElement.clientWidth + 0.5
+            || (getComputedStyle(node).overflowX !== "visible" && node.scrollWidth > node.clientWidth + 1))
+        .map((node) => node.outerHTML.slice(0, 80))""")
+
+
 def draw_all(page):
     for chart in page.locator(".chart").all():
         chart.scroll_into_view_if_needed()
@@ -70,7 +112,9 @@ def point_at(page, chart, candidate):
     page.locator(chart).scroll_into_view_if_needed()
     page.wait_for_selector(f"{chart}[data-drawn]")
     find = """(points, id) => {
-        const box = points.find((point) => point.__data__.data === id).getBoundingClientRect();
+        const point = points.find((point) => point.__data__.data === id);
+        point.scrollIntoView({ block: "center" });
+        const box = point.getBoundingClientRect();
         return [box.x + box.width / 2, box.y + box.height / 2];
     }"""
     place = page.locator(f"{chart} .scatterlayer .point").evaluate_all(find, candidate.id)
@@ -94,9 +138,9 @@ def words(page, selector):
     return " ".join(page.inner_text(selector).split())
 
 
-def test_from_a_point_to_its_candidate_and_its_diff(opened, small):
-    archive, named = small
-    with opened(archive) as page:
+def test_from_a_point_to_its_candidate_and_its_diff(small_page, small):
+    _, named = small
+    with shared(small_page) as page:
         for chart in ("#progress-chart", "#lineage-chart"):
             page.mouse.click(*point_at(page, chart, named["tuned"]))
             expect(page.locator("#candidate h1")).to_have_text(f"{named['tuned'].id} confirmed")
@@ -111,9 +155,9 @@ def test_from_a_point_to_its_candidate_and_its_diff(opened, small):
             expect(page.locator(chart)).to_be_in_viewport()
 
 
-def test_the_overview(opened, small):
-    archive, named = small
-    with opened(archive) as page:
+def test_the_overview(small_page, small):
+    _, named = small
+    with shared(small_page) as page:
         draw_all(page)
         headline = words(page, "#headline")
         for fact in (
@@ -141,22 +185,24 @@ def test_the_overview(opened, small):
         rates = page.locator("#sizes-chart").evaluate("(chart) => chart.data[1].y")
         assert len(rates) == 6 and rates[-1] == pytest.approx(4 * 52_428_800 / 81e3)
         assert page.get_attribute(".grid a", "href") == f"#{named['lucky'].id}"
-        assert "LOADS" in words(page, "#knobs") and "mock-large 2 50% 1 1 10.00%" in words(page, "#proposers")
+        assert "LOADS" in words(page, "#knobs") and "mock-large 2 0 0 50% 1 1 10.00%" in words(
+            page, "#proposers"
+        )
         page.select_option("#status", "ok")
         page.select_option("#origin", "tuner")
         page.fill("#search", "loads")
         expect(page.locator("#list .standing")).to_have_text(["screened", "confirmed"])
 
 
-def test_a_link_opens_a_candidate_with_its_evidence(opened, small):
+def test_a_link_opens_a_candidate_with_its_evidence(small_page, small):
     archive, named = small
     best, source = named["best"], archive.source(named["best"])
-    with opened(archive, f"#{best.id}") as page:
+    with shared(small_page, f"#{best.id}") as page:
         shown = words(page, "#candidate")
         assert "Rank 3 of 5" in shown and "confirmation ok 81.00 ± 0.08 µs 300 321" in shown
         assert all(f"size={size} " in shown for size in synthetic.SIZES)
         lines = page.locator(".code > div").all_text_contents()
-        assert lines == [f"{number}{line}" for number, line in enumerate(source.splitlines(), 1)]
+        assert lines == source.splitlines()
         assert {"def", "__global__"} <= set(page.locator(".code .keyword").all_text_contents())
         cited = set(page.locator(".techniques a").all_text_contents())
         assert cited == {f"{found.name} line {found.line}" for found in features.techniques(source)}
@@ -167,6 +213,179 @@ def test_a_link_opens_a_candidate_with_its_evidence(opened, small):
         expect(page.locator("#tabs pre")).to_have_text(["The reply.", "The prompt."])
         for other in named.values():
             visit(page, other.id)
+
+
+def clipboard(page):
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_copy_and_download_give_the_stored_file(awkward_page, awkward):
+    archive, named = awkward
+    for name in ("best", "file 0", "file 1", "file 2"):
+        stored = archive.store.path(named[name].digest).read_bytes()
+        with shared(awkward_page, f"#{named[name].id}") as page:
+            page.get_by_role("button", name="Copy").click()
+            expect(page.get_by_role("status")).to_have_text("Copied.")
+            assert clipboard(page).encode() == stored
+            with page.expect_download() as download:
+                page.get_by_role("button", name="Download").click()
+            assert download.value.suggested_filename == f"{named[name].id}.py"
+            assert download.value.path().read_bytes() == stored
+            assert not {"\0", "\x1b", "\u202e"} & set(page.text_content(".code"))
+
+
+def test_copy_works_where_the_browser_offers_no_clipboard_object(awkward_page, awkward):
+    with shared(awkward_page, f"#{awkward[1]['file 0'].id}") as page:
+        page.evaluate("Object.defineProperty(navigator, 'clipboard', { configurable: true })")
+        page.get_by_role("button", name="Copy").click()
+        expect(page.get_by_role("status")).to_have_text("Copied.")
+        page.evaluate("delete navigator.clipboard")
+        assert clipboard(page) == synthetic.AWKWARD_SOURCES[0]
+
+
+def test_copying_by_hand_keeps_blank_lines_and_takes_no_line_numbers(awkward_page, awkward):
+    archive, named = awkward
+    for name in ("best", "file 0"):
+        with shared(awkward_page, f"#{named[name].id}") as page:
+            page.locator(".code").select_text()
+            page.keyboard.press("Control+C")
+            source = archive.source(named[name]).replace("\xa0", " ")  # As Chromium does to any selection.
+            assert clipboard(page) in (source, source.removesuffix("\n"))
+
+
+def test_back_and_forward_return_to_the_same_place_and_focus(small_page, small):
+    def place():
+        return page.evaluate("[scrollY, document.activeElement.outerHTML]")
+
+    def follow(link):
+        link.scroll_into_view_if_needed()
+        link.evaluate("(link) => link.focus({ preventScroll: true })")
+        left = place()
+        page.keyboard.press("Enter")
+        page.wait_for_function("(left) => document.activeElement.outerHTML !== left", arg=left[1])
+        return left
+
+    with shared(small_page, "#knobs") as page:  # The section's own anchor must not pull the page back to it.
+        places = [follow(page.locator(f"#failures a[href='#{small[1]['hostile'].id}']"))]
+        places.append(follow(page.locator(".techniques a").last))
+        places.append(follow(page.get_by_role("link", name="Candidates")))
+        page.evaluate("scrollBy(0, -77)")
+        last = place()
+        assert len({scroll for scroll, _ in places}) == 3 and all(scroll for scroll, _ in places)
+        for left in reversed(places):
+            page.go_back()
+            assert place() == left
+        for left in (*places[1:], last):
+            page.go_forward()
+            assert place() == left
+
+
+def test_a_short_id_opens_its_candidate_and_any_other_says_why_not(awkward_page, awkward):
+    archive, named = awkward
+    ids = [candidate.id for candidate in History(archive).candidates]
+    alike = max(([id for id in ids if id[0] == first[0]] for first in ids), key=len)
+    with shared(awkward_page, f"#{named['tuned'].id[:5]}/diff") as page:
+        assert "THREADS = 512" in words(page, ".code .added")
+        visit(page, "zz")
+        assert words(page, "#candidate h1") == "This run has no candidate “zz”."
+        page.evaluate("(anchor) => { location.hash = anchor }", alike[0][0])
+        expect(page.locator("#candidate h1")).to_contain_text(f"{len(alike)} candidates have an id")
+        expect(page.locator("#candidate a.id")).to_have_text(alike)
+
+
+def test_the_winners_diff_against_its_seed(small_page):
+    with shared(small_page) as page:
+        page.get_by_text("The winner's diff against its seed").click()
+        expect(page.locator(".code .removed")).to_contain_text(["THREADS = 256", "sum += x[i];"])
+        expect(page.locator(".code .added")).to_contain_text(["THREADS = 512", "sum += __ldg(x + i);"])
+
+
+def test_the_knobs_panel_marks_the_winner_though_other_values_timed_faster(small_page, small):
+    best = small[1]["best"]
+    with shared(small_page, "#knobs") as page:
+        values = [" ".join(value.split()) for value in page.locator("#knobs .heat").all_inner_texts()]
+        assert values == ["1 80.50", "2 80.90", f"★ {best.knobs['LOADS']} 81.00"]
+        expect(page.locator("#knobs .marked")).to_have_attribute("href", f"#{best.id}")
+        expect(page.locator("#knobs .heat.screened")).to_contain_text("80.50")
+        assert words(page, "#knobs h3").startswith(f"{best.id} best")
+
+
+def test_the_table_filters_on_confirmed_and_shows_tokens_and_cost(awkward_page, awkward):
+    archive, named = awkward
+    tokens, cost = archive.store.rows("SELECT sum(input_tokens + output_tokens), sum(cost) FROM tickets")[0]
+    with shared(awkward_page, "#candidates") as page:
+        assert f"{tokens} tokens, ${cost:.4f}" in words(page, "#headline")
+        page.select_option("#status", label="confirmed (4)")
+        expect(page.locator("#list .id")).to_have_text(
+            [named[n].id for n in ("close", "best", "tuned", "seed")]
+        )
+        assert "best mock-large 4 $0.0000 Read the tail" in words(page, "#list")
+        page.select_option("#status", "")
+
+
+def test_a_failure_shows_the_compilers_error(awkward_page):
+    with shared(awkward_page, "#failures") as page:
+        for name in ("tile", "lane"):
+            assert synthetic.BUILD_LOG.format(name) in page.locator("#failures pre").all_inner_texts()
+            assert f'cuda.cu(41): error: identifier "{name}" is undefined' in words(page, "#list")
+
+
+@pytest.mark.parametrize(
+    ("log", "error"),
+    [
+        ("Error building\n{}\nptxas fatal : aborted", "ptxas k.ptx, line 9; error   : Unknown modifier"),
+        (
+            "CompilationError: at 3:4:\n    y = z\n        ^\n{}\nat line 9: f()",
+            "NameError('z is not defined')",
+        ),
+        ('File "submission.py", line 3\n    x = (\n        ^\n{}', "SyntaxError: '(' was never closed"),
+        ("{}", "the program defines no function custom_kernel(data)"),
+    ],
+)
+def test_the_error_is_found_in_each_compilers_log(small, log, error):
+    assert cause(replace(small[1]["mute"], reason=log.format(error))) == error
+
+
+def test_a_candidate_that_never_ran_counts_as_no_failure(awkward_page, awkward):
+    with shared(awkward_page) as page:
+        headline = words(page, "#headline")
+        assert "8 of them not evaluated yet" in headline and "Found at evaluation 3 of 8." in headline
+        assert "tuner 12 8 1 100%" in words(page, "#proposers")
+        assert "fell off" in words(page, "#machine-faults") and "fell off" not in words(page, "#failures")
+        draw_all(page)
+        failed = "(chart) => chart.data.find((trace) => trace.name === 'failed').customdata"
+        assert set(page.locator("#lineage-chart").evaluate(failed)) == {
+            awkward[1][name].id for name in ("hostile", "mute", "tile", "lane")
+        }
+
+
+@pytest.mark.parametrize(
+    ("status", "verdict"),
+    [
+        ("infra_error", "Nothing has been evaluated yet."),
+        ("wrong", "No kernel has passed yet: 1 failed, and 1 is still to be evaluated."),
+    ],
+)
+def test_no_kernel_is_called_incorrect_while_one_waits(opened, tmp_path, status, verdict):
+    archive = synthetic.empty(tmp_path / "run")
+    first, *_ = [archive.add(f"N = {number}", "seed", "seed.py") for number in (1, 2, 2)]
+    archive.record(first, "screen", Result(status, "a reason"))
+    with opened(archive) as page:
+        assert words(page, ".verdict") == verdict and "evolve resume" in words(page, "#headline")
+
+
+def test_nothing_is_hidden_sideways_on_a_phone(awkward_page, awkward):
+    named, desktop = awkward[1], awkward_page.viewport_size
+    awkward_page.set_viewport_size({"width": 375, "height": 700})
+    with shared(awkward_page) as page:
+        for chart in page.locator(".chart").all():
+            chart.scroll_into_view_if_needed()
+            expect(chart.locator(".main-svg").first).to_have_attribute("width", "347")
+        assert hidden_sideways(page) == []
+        for name, tab in (("best", "seed"), ("hostile", "prompt"), ("file 1", "source"), ("tile", "diff")):
+            visit(page, f"{named[name].id}/{tab}")
+            assert hidden_sideways(page) == []
+    page.set_viewport_size(desktop)
 
 
 def test_hostile_text_stays_text(opened, tmp_path):
@@ -205,9 +424,8 @@ def test_a_run_with_nothing_timed(opened, tmp_path, seeds):
     queued = [archive.add(f"N = {n}", "seed", f"seed_{n}.py") for n in range(seeds)]
     with opened(archive) as page:
         draw_all(page)
-        assert ("2 queued. evolve resume" if seeds else "This run has no candidates") in words(
-            page, "#headline"
-        )
+        verdict = "Nothing has been evaluated yet. 2 queued. evolve resume" if seeds else "has no candidates"
+        assert verdict in words(page, "#headline")
         for seed in queued:
             visit(page, seed.id)
             expect(page.locator(".code")).to_contain_text(archive.source(seed))
@@ -237,10 +455,21 @@ def test_a_long_run_drops_the_least_notable_and_fits_a_phone(opened, tmp_path, m
         assert {step.id for step in run.line} < plotted(page, "#lineage-chart") and "of 450" in words(
             page, "#lineage-note"
         )
-        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        assert hidden_sideways(page) == []
+        centres = page.locator("#lineage-chart .scatterlayer .point").evaluate_all(
+            """(points) => points.map((point) => point.getBoundingClientRect())
+                .map((box) => [box.x + box.width / 2, box.y + box.height / 2])"""
+        )
+        assert len(centres) >= 400 and all(0 < x < 375 for x, _ in centres)
+        assert min(math.dist(*pair) for pair in combinations(centres, 2)) > 23.5
+        drawn = sorted(plotted(page, "#lineage-chart"))
+        for id in random.Random(0).sample(drawn, 3):
+            page.mouse.click(*point_at(page, "#lineage-chart", run.by_id[id]))
+            expect(page.locator("#candidate h1")).to_contain_text(id)
+            page.go_back()
         visit(page, f"{run.leader.id}/diff")
         expect(page.locator(".code .added").first).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        assert hidden_sideways(page) == []
         visit(page, last := run.candidates[-1].id)
         assert f"evolve show --id {last}" in words(page, "#candidate")
 
@@ -291,11 +520,37 @@ def test_a_knob_is_not_credited_with_the_effect_of_another(tmp_path):
 )
 def test_a_diff_turns_the_parent_into_the_child(old, start, length, inserted):
     new = old[:start] + inserted + old[start + length :]
-    rows = [row for hunk in packs.hunks(old, new) for row in hunk]
+    rows = [row for hunk in diffs.hunks(old, new) for row in hunk]
     assert all((not a or old[a - 1] == text) and (not b or new[b - 1] == text) for a, b, text in rows)
     removed, added = {a for a, b, _ in rows if not b}, {b for a, b, _ in rows if not a}
     kept = [text for line, text in enumerate(old, 1) if line not in removed]
     assert kept == [text for line, text in enumerate(new, 1) if line not in added]
+
+
+def test_an_ordinary_diff_is_the_one_that_difflib_gives():
+    old, chance = [f"line {number}" for number in range(60)], random.Random(0)
+    for _ in range(200):
+        new = list(old)
+        for edit in range(chance.randrange(5)):
+            start = chance.randrange(len(new) + 1)
+            new[start : start + chance.randrange(3)] = [f"new {edit}"] * chance.randrange(2)
+        assert list(diffs.unified(old, new)) == list(difflib.unified_diff(old, new, lineterm=""))[2:]
+
+
+def test_a_diff_stops_searching_before_its_work_grows_quadratically(monkeypatch):
+    """Every other line differs, so difflib would search all that remains for each of the 5,000 others."""
+    searched, search = [], difflib.SequenceMatcher.find_longest_match
+
+    def counted(matcher, alo, ahi, blo, bhi):
+        searched.append(ahi - alo)
+        return search(matcher, alo, ahi, blo, bhi)
+
+    monkeypatch.setattr(difflib.SequenceMatcher, "find_longest_match", counted)
+    old = list(range(10_000))
+    new = [-line if line % 2 else line for line in old]
+    (rows,) = diffs.hunks(old, new)
+    assert 0 < sum(searched) < 100 * len(old)
+    assert [text for a, _, text in rows if a] == old and [text for _, b, text in rows if b] == new
 
 
 def test_colouring_keeps_the_text_and_follows_the_language():

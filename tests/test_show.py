@@ -69,6 +69,7 @@ def test_the_ranking_tells_the_best_from_the_fastest(small):
         (["--status", "failed"], ["hostile", "mute"]),
         (["--status", "wrong,QUEUED"], ["queued", "hostile"]),
         (["--origin", "seed", "--origin", "llm", "--status", "ok"], ["best", "seed"]),
+        (["--status", "confirmed,queued", "--origin", "tuner"], ["close", "tuned", "queued"]),
         (["--origin", "agent"], []),
         (["-n", "2"], ["lucky", "close"]),
         (["-n", 10**30, "--origin", "seed"], ["seed"]),
@@ -83,6 +84,14 @@ def test_filters_hold_for_csv_and_json(small, options, expected):
     assert {
         each["id"] for each in json.loads(evolve("show", folder, "--json", *options))["candidates"]
     } == set(ids)
+
+
+def test_the_table_gives_the_compilers_error_the_spending_and_what_still_waits(tmp_path):
+    archive, named = synthetic.awkward(tmp_path / "run")
+    table = evolve("show", tmp_path / "run")
+    assert row(table, named["tile"]).endswith('cuda.cu(41): error: identifier "tile" is undefined')
+    tokens, cost = archive.store.rows("SELECT sum(input_tokens + output_tokens), sum(cost) FROM tickets")[0]
+    assert "Not evaluated yet: 8." in table and f"Models: {tokens} tokens, ${cost:.4f}." in table
 
 
 def test_a_rejected_kernel_does_not_rank_by_its_time(tmp_path):
@@ -265,7 +274,8 @@ def test_list_goes_past_a_damaged_run(tmp_path):
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad/archive.sqlite").write_text("not a database" * 100)
     _, good, bad = evolve("list", "--runs-dir", tmp_path).splitlines()
-    assert good.split()[3:] == ["mock", "8", "81.00", "µs", "1.235x", "vectorsum"] and "Cannot open" in bad
+    assert good.split()[3:] == ["mock", "8", "(1", "waiting)", "81.00", "µs", "1.235x", "vectorsum"]
+    assert "Cannot open" in bad
     assert [run["name"] for run in json.loads(evolve("list", "--json", "--runs-dir", tmp_path))] == [
         "good",
         "bad",

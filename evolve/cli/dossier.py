@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import asdict
 
 from .. import features
@@ -10,7 +9,7 @@ from ..archive import Archive
 from ..documents import candidate_json
 from ..evaluator.protocol import UsageError
 from ..records import Candidate, Evaluation, Ticket
-from ..report import evidence
+from ..report import diffs, evidence
 from ..report.standings import Standings, change, snapshot
 from ..text import microseconds
 from . import layout, terminal
@@ -71,8 +70,8 @@ def diff(archive: Archive, after: Candidate, against: str | None) -> None:
     labels = [f"{side.id}\t{_time(standings, side)}" for side in (before, after)]
     if (share := change(before, after)) is not None:
         labels[1] += f", {share:+.2%}"
-    if lines := list(difflib.unified_diff(old, new, labels[0], labels[1], lineterm="")):
-        layout.code("\n".join(lines), "diff")
+    if lines := list(diffs.unified(old, new)):
+        layout.code("\n".join([f"--- {labels[0]}", f"+++ {labels[1]}", *lines]), "diff")
     else:
         terminal.remark(f"{after.id} and {before.id} are the same program.")
 

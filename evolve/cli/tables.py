@@ -16,7 +16,7 @@ from ..archive import Archive
 from ..documents import run_json
 from ..evaluator.protocol import Json, Status, UsageError
 from ..records import FAILURES, Candidate, Origin
-from ..report.standings import RANKED, Standings, caption, snapshot
+from ..report.standings import CONFIRMED, RANKED, Standings, caption, dollars, snapshot
 from ..store import Store
 from ..text import machine_line, microseconds
 from . import layout, terminal
@@ -38,10 +38,11 @@ class Choice:
 
     def select(self, store: Store) -> tuple[list[Candidate], int]:
         """By rank, and how many there are without the limit."""
-        statuses = _words(self.statuses, "status", (*get_args(Status), "failed"))
+        statuses = _words(self.statuses, "status", (*get_args(Status), "failed", "confirmed"))
         statuses += FAILURES if "failed" in statuses else ()
         origins = _words(self.origins, "origin", get_args(Origin))
-        where = f"WHERE status IN ({_marks(statuses)}) AND origin IN ({_marks(origins)})"
+        confirmed = f"OR status = 'ok' AND id IN ({CONFIRMED})" if "confirmed" in statuses else ""
+        where = f"WHERE (status IN ({_marks(statuses)}) {confirmed}) AND origin IN ({_marks(origins)})"
         limit = min(self.limit or sys.maxsize, sys.maxsize)
         chosen = store.select(Candidate, f"{where} {RANKED} LIMIT ?", *statuses, *origins, limit)
         return chosen, store.value(f"SELECT count(*) FROM candidates {where}", *statuses, *origins)
@@ -67,7 +68,7 @@ def ranking(archive: Archive, choice: Choice, everything: bool) -> None:
     if not rows:
         terminal.say("\nNo candidate matches." if standings.counts else "")
         return
-    titles = ["rank", "id", "time", "vs best", "standing", "origin", "note, or why it failed"]
+    titles = ["rank", "id", "time", "vs best", "standing", "origin", "note or reason"]
     terminal.say("\n" + layout.table([titles, *rows], right=(0, 2, 3)) + "\n")
     if any(candidate.status == "ok" for candidate in chosen):
         terminal.say(LEGEND)
@@ -89,6 +90,11 @@ def _heading(standings: Standings) -> str:
         *filter(None, [standings.no_gain]),
         f"Candidates: {counts or 'none'}.",
     ]
+    if standings.unevaluated:
+        lines.append(f"Not evaluated yet: {standings.unevaluated:,}. `evolve resume` evaluates them.")
+    tokens, cost = standings.spending()
+    if tokens or cost:
+        lines.append(f"Models: {tokens:,} tokens, {'cost unknown' if cost is None else dollars(cost)}.")
     if len(standings.machines) > 1:
         lines.append(
             "Several cards or library versions gave these times, so ranks go by the share of the baseline."
@@ -151,6 +157,7 @@ def _summary(folder: Path) -> Json:
                 "gpu": archive.gpu,
                 "made": store.get("made"),
                 "candidates": sum(standings.counts.values()),
+                "unevaluated": standings.unevaluated,
                 "time_us": standings.result.time_us,
                 "speedup": standings.result.speedup,
             }
@@ -165,7 +172,7 @@ def _run_row(run: Json) -> list[str]:
         run["name"],
         time.strftime("%Y-%m-%d %H:%M", time.localtime(run["made"])),
         run["gpu"],
-        f"{run['candidates']:,}",
+        f"{run['candidates']:,}" + (f" ({run['unevaluated']:,} waiting)" if run["unevaluated"] else ""),
         microseconds(run["time_us"]),
         f"{run['speedup']:.3f}x" if run["speedup"] else "-",
         run["task"],

@@ -1,5 +1,6 @@
 // A candidate's page, at #ID. After the id may come a tab, or a line of its source: #ID/diff, #ID/L12.
 
+const MOST_LINES = 20000; // Of a source or a diff. A browser stalls on many more.
 const opened = {};
 
 /** A pack is opened when a page first needs it. `pool` is the text that its records share. */
@@ -15,9 +16,11 @@ async function candidatePage(candidate, part) {
   const { pool, byId } = await load("programs");
   const record = byId.get(candidate.id);
   if (!record) return [summary(candidate, { note: candidate.gist }), leftOut(candidate)];
+  const [seed] = lineage(candidate);
   const tabs = {
     source: record.source && ["Source", () => source(candidate, record, pool, part)],
     diff: record.diff && [`Diff against ${candidate.parent}`, () => diff(record.diff, pool)],
+    seed: record.seedDiff && [`Diff against its seed, ${seed.id}`, () => diff(record.seedDiff, pool)],
     prompt: candidate.request && ["Prompt and reply", () => conversation(candidate)],
   };
   const names = Object.keys(tabs).filter((name) => tabs[name]);
@@ -31,8 +34,10 @@ async function candidatePage(candidate, part) {
   return [
     summary(candidate, record),
     record.reason && section("Why it is not ranked", element("pre", {}, record.reason)),
+    ["queued", "infra_error"].includes(candidate.standing) &&
+      muted("It has not been evaluated yet, so it is neither right nor wrong."),
     record.damaged &&
-      element("p", { class: "warning" }, "Its program's file, or its parent's, is missing or has changed."),
+      element("p", { class: "warning" }, "Its program's file, or an ancestor's, is missing or has changed."),
     element("div", { class: "pairs evidence" }, record.tables.map(evidence)),
     current &&
       element(
@@ -99,7 +104,7 @@ function provenance(candidate) {
     maker(candidate),
     operator,
     tokens && `${count(tokens)} tokens`,
-    cost && `$${cost.toFixed(4)}`,
+    cost && dollars(cost),
   ];
   return [
     facts.filter(Boolean).join(" · "),
@@ -113,42 +118,82 @@ function evidence([title, columns, rows, numeric]) {
   return section(title, table(columns, rows, classOf));
 }
 
-const coloured = (spans) =>
-  element(
-    "span",
-    {},
-    spans.map(([kind, text]) => element("span", { class: kind }, text)),
-  );
+/** A line's number is drawn by the style sheet and a blank line holds a break, so a selection copies as it reads. */
+function codeLine(kind, gutters, spans) {
+  const text = spans.filter(([, text]) => text).map(([kind, text]) => element("span", { class: kind }, text));
+  return element("div", { class: kind }, gutters, text.length ? text : element("br", {}));
+}
+
+const moreLines = (total, remedy) =>
+  total > MOST_LINES && muted(`The first ${count(MOST_LINES)} of ${count(total)} lines are shown. `, remedy);
+
+/** The stored file, with none of the page's escapes. */
+function exactSource(record, pool) {
+  const lines = record.source.map((number) => pool[number].map(([, text]) => text).join(""));
+  return lines.join("\n") + (record.endsInNewline ? "\n" : "");
+}
+
+/** A report that is served over plain HTTP has no `navigator.clipboard`. */
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill);
+  const copied = document.execCommand("copy");
+  document.removeEventListener("copy", fill);
+  if (!copied) throw new Error("The browser refused to copy.");
+}
+
+function sourceActions(candidate, record, pool) {
+  const outcome = element("span", { class: "muted", role: "status" });
+  const [copyButton, downloadButton] = ["Copy", "Download"].map((name) => element("button", {}, name));
+  copyButton.onclick = () =>
+    copy(exactSource(record, pool)).then(
+      () => (outcome.textContent = "Copied."),
+      () => (outcome.textContent = "The browser refused to copy. Use Download."),
+    );
+  downloadButton.onclick = () => {
+    const href = URL.createObjectURL(new Blob([exactSource(record, pool)], { type: "text/x-python" }));
+    element("a", { href, download: `${candidate.id}.py` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  };
+  return element("div", { class: "actions" }, copyButton, downloadButton, outcome);
+}
 
 function source(candidate, record, pool, part) {
   const address = (line) => `#${candidate.id}/L${line}`;
   const techniques = Object.entries(record.techniques).map(([name, line]) =>
     element("a", { href: address(line) }, name, element("span", { class: "muted" }, ` line ${line}`)),
   );
-  const lines = record.source.map((text, index) => {
-    const gutter = element("a", { class: "gutter", href: address(index + 1), tabindex: "-1" }, index + 1);
-    return element("div", { class: part === `L${index + 1}` && "cited" }, gutter, coloured(pool[text]));
+  const lines = record.source.slice(0, MOST_LINES).map((text, index) => {
+    const line = index + 1;
+    const gutter = element("a", { class: "gutter", href: address(line), tabindex: "-1", "data-text": line });
+    return codeLine(part === `L${line}` && "cited", gutter, pool[text]);
   });
   return [
+    sourceActions(candidate, record, pool),
     element("div", { class: "chips techniques" }, techniques),
     element("div", { class: "code" }, lines),
+    moreLines(record.source.length, "Copy and Download give the whole file."),
   ];
 }
 
 function diff(hunks, pool) {
   const row = ([before, after, text]) => {
     const [kind, sign] = !before ? ["added", "+"] : !after ? ["removed", "−"] : ["", ""];
-    const gutters = [before, after].map((line) => element("span", { class: "gutter" }, line || ""));
-    return element(
-      "div",
-      { class: kind },
-      gutters,
-      element("span", { class: "sign" }, sign),
-      coloured(pool[text]),
-    );
+    const gutters = [before, after].map((line) => element("span", { class: "gutter", "data-text": line }));
+    return codeLine(kind, [gutters, element("span", { class: "sign", "data-text": sign })], pool[text]);
   };
-  const blocks = hunks.map((rows) => element("div", { class: "code" }, rows.map(row)));
-  return blocks.length ? blocks : muted("It is the same program as its parent.");
+  let total = 0;
+  const blocks = hunks.map((rows) => {
+    const shown = rows.slice(0, Math.max(0, MOST_LINES - total));
+    total += rows.length;
+    return shown.length > 0 && element("div", { class: "code diff" }, shown.map(row));
+  });
+  const rest = moreLines(total, [element("code", {}, "evolve diff"), " gives them all."]);
+  return total ? [blocks, rest] : muted("The two programs have the same lines.");
 }
 
 async function conversation(candidate) {

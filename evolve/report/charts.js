@@ -45,15 +45,16 @@ async function draw(id, traces, layout) {
   );
   chart.removeAllListeners("plotly_click");
   chart.on("plotly_click", ({ points }) => {
-    if (points[0].customdata) location.hash = points[0].customdata;
+    if (points[0].customdata) go(`#${points[0].customdata}`, chart);
   });
   chart.dataset.drawn = "true";
 }
 
 function describe(candidate) {
+  const room = innerWidth < 600 ? 26 : 80; // A label must fit on one side of its point.
   const time = [candidate.measured, candidate.card && `on the ${candidate.card}`, candidate.standing];
-  const lines = [time.filter(Boolean).join(" "), `${maker(candidate)}: ${shorten(candidate.gist, 60)}`];
-  return [`<b>${label(candidate.id)}</b>`, ...lines.map(label)].join("<br>");
+  const lines = [time.filter(Boolean).join(" "), `${maker(candidate)}: ${candidate.gist}`];
+  return [`<b>${label(candidate.id)}</b>`, ...lines.map((line) => label(shorten(line, room)))].join("<br>");
 }
 
 function points(candidates, x, y, more) {
@@ -181,7 +182,7 @@ function bestSoFar(x) {
 
 /** What has no place on the scale of times goes in rows above it. */
 function offTheScale(candidates, x) {
-  const row = (candidate) => (candidate.time ? "slower" : "no time");
+  const row = (candidate) => (candidate.time ? "slower" : hasFailed(candidate) ? "failed" : "not run");
   const tint = (candidate) => (candidate.time ? candidate.origin : hasFailed(candidate) ? "bad" : "muted");
   return [...ORIGINS, "muted", "bad"].map((name) => {
     const marker = { symbol: "line-ns", size: 9, opacity: 0.6, line: { color: colour(name), width: 1.5 } };
@@ -260,7 +261,7 @@ function drawSizes() {
 function drawCases() {
   const parts = run.sizes.map((size) => size.case.split(/[;,] /));
   const varies = (part) => parts.length === 1 || parts.some((other) => !other.includes(part));
-  const ticktext = parts.map((own) => label(shorten(own.filter(varies).join(", "), 40)));
+  const ticktext = parts.map((own) => label(shorten(own.filter(varies).join(", "), innerWidth < 600 ? 26 : 40)));
   const y = run.sizes.map((_, row) => row);
   const series = (name, key, tint) => ({
     name: label(name),

@@ -50,20 +50,31 @@ function table(columns, rows, classOf) {
     {},
     rows.map((cells) => row("td", cells)),
   );
-  return element("div", { class: "scroll" }, element("table", {}, head, body));
+  return element("div", { class: "scroll" }, labelCells(element("table", {}, head, body)));
+}
+
+/** On a narrow screen a row wraps, and each cell carries its column's title. */
+function labelCells(table) {
+  let titles = [];
+  for (const row of table.rows) {
+    if (row.parentNode.tagName === "THEAD") titles = [...row.cells].map((cell) => cell.textContent);
+    else titles.forEach((title, column) => (row.cells[column].dataset.label = title));
+  }
+  return table;
 }
 
 /** Plotly reads tags and entities in text. */
 const label = (text) => plain(text).replace(/[&<>%]/g, (found) => `&#${found.charCodeAt(0)};`);
 const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 const count = (number) => number.toLocaleString("en-US");
+const dollars = (cost) => `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
 const muted = (...text) => element("p", { class: "muted" }, text);
 const link = (id) => element("a", { class: "id", href: `#${id}` }, id);
 const standing = (candidate) =>
   element("span", { class: `standing ${candidate.standing}` }, candidate.standing);
 const maker = (candidate) => candidate.request?.model ?? candidate.origin;
 const seedName = (seed) => shorten(seed.gist.replace(/\.py(:.*)?$/, ""), 20);
-const hasFailed = (candidate) => !candidate.rank && !["queued", "duplicate"].includes(candidate.standing);
+const hasFailed = (candidate) => run.failures.includes(candidate.standing);
 const isConfirmed = (candidate) => ["best", "confirmed"].includes(candidate.standing);
 
 /** In time, so negative is faster. */

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .. import features
@@ -15,7 +15,7 @@ from ..evaluator.protocol import CaseTime, Json, UsageError
 from ..records import FAILURES, Candidate
 from .evidence import gigabytes_per_second
 from .history import History
-from .standings import change
+from .standings import UNEVALUATED, cause, change
 
 REASONS = 8
 
@@ -92,23 +92,27 @@ def grid(run: History) -> Json:
     return {"axes": features.AXES, "columns": in_order, "rows": sorted(cells.items())}
 
 
-def failures(run: History) -> list[list[Candidate]]:
+def failures(run: History, statuses: Sequence[str]) -> list[list[Candidate]]:
     """The commonest reasons. Those that differ only in their numbers are one."""
     kinds: dict[tuple[str, str], list[Candidate]] = defaultdict(list)
     for candidate in run.candidates:
-        if candidate.status in (*FAILURES, "infra_error"):
-            kinds[candidate.status, re.sub(r"-?\d[\d.e+-]*", "", gist(candidate.reason))].append(candidate)
+        if candidate.status in statuses:
+            kinds[candidate.status, re.sub(r"-?\d[\d.e+-]*", "", gist(cause(candidate)))].append(candidate)
     return sorted(kinds.values(), key=len, reverse=True)[:REASONS]
 
 
 def gist(text: str | None) -> str:
-    return " ".join((text or "")[:400].split())[:160]
+    words = " ".join((text or "")[:600].split())
+    return words if len(words) <= 240 else words[:239] + "…"
 
 
 @dataclass
 class Yield:
     proposals: int = 0
+    unevaluated: int = 0
+    duplicates: int = 0
     correct: int = 0
+    failed: int = 0
     improved: int = 0  # Faster than the parent, be it by noise.
     bests: int = 0
     saved: float = 0.0  # The share of the time that its new bests took off, compounded.
@@ -132,7 +136,10 @@ def _tally(run: History, key: Callable[[Candidate], str]) -> dict[str, Yield]:
             continue
         tally = tallies[key(candidate)]
         tally.proposals += 1
+        tally.unevaluated += candidate.status in UNEVALUATED
+        tally.duplicates += candidate.status == "duplicate"
         tally.correct += candidate.status == "ok"
+        tally.failed += candidate.status in FAILURES
         tally.improved += (change(run.by_id[candidate.parent], candidate) or 0) < 0
         for evaluation in run.evaluations_of[candidate.id]:
             result = evaluation.result

@@ -38,7 +38,11 @@ class History(Standings):
         self.evaluations_of: dict[str, list[Evaluation]] = defaultdict(list)
         for evaluation in self.evaluations:
             self.evaluations_of[evaluation.candidate].append(evaluation)
-        self.screenings = [each.finished for each in self.evaluations if each.mode == "screen"]
+        self.screenings = [
+            each.finished
+            for each in self.evaluations
+            if each.mode == "screen" and each.status != "infra_error"
+        ]
         self.promotions = [
             each for each in self.evaluations if each.promoted and self.by_id[each.candidate].status == "ok"
         ]

@@ -26,14 +26,20 @@ class Knob:
 class Tuning:
     trials: list[Candidate]  # Fastest first.
     knobs: list[Knob]
+    marked: Candidate  # The run's winner if it is among the trials, and otherwise the fastest.
 
 
-def tunings(ranked: Sequence[Candidate]) -> list[Tuning]:
+def tunings(ranked: Sequence[Candidate], winner: Candidate | None = None) -> list[Tuning]:
+    """The winner's structure first, then the others by their fastest trials."""
     structures: dict[str | None, list[Candidate]] = defaultdict(list)
     for candidate in ranked:
         structures[candidate.structure].append(candidate)
     tuned = [trials for trials in structures.values() if len(trials) >= FEWEST_TRIALS]
-    return [Tuning(trials, _knobs(trials)) for trials in tuned[:STRUCTURES]]
+    tuned.sort(key=lambda trials: winner not in trials)
+    return [
+        Tuning(trials, _knobs(trials), winner if winner and winner in trials else trials[0])
+        for trials in tuned[:STRUCTURES]
+    ]
 
 
 def _knobs(trials: list[Candidate]) -> list[Knob]:

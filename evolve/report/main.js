@@ -1,4 +1,4 @@
-// Start-up, the list of candidates, and the way between the overview and a candidate's page.
+// Start-up, and the list of candidates.
 
 const CHARTS = {
   progress: drawProgress,
@@ -7,7 +7,7 @@ const CHARTS = {
   lineage: drawLineage,
 };
 const FIRST_ROWS = 25;
-const view = { title: document.title, scroll: 0, width: innerWidth, id: null };
+const view = { width: innerWidth };
 
 const watcher = new IntersectionObserver((entries) => {
   for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
@@ -19,50 +19,44 @@ const watcher = new IntersectionObserver((entries) => {
 /** Each is drawn, or drawn again, once it is in sight. */
 function drawCharts() {
   view.width = innerWidth;
+  layOutLineage();
   for (const chart of document.querySelectorAll(".chart")) watcher.observe(chart);
 }
+
+const hasStatus = (candidate, status) =>
+  status === "confirmed" ? isConfirmed(candidate) : status === (candidate.rank ? "ok" : candidate.standing);
 
 function list(rows = FIRST_ROWS) {
   const [status, origin] = [$("status").value, $("origin").value];
   const words = $("search").value.trim().toLowerCase();
   const matches = run.candidates.filter(
     (each) =>
-      (!status || status === (each.rank ? "ok" : each.standing)) &&
+      (!status || hasStatus(each, status)) &&
       (!origin || origin === each.origin) &&
       `${each.id} ${maker(each)} ${each.gist}`.toLowerCase().includes(words),
   );
   const best = run.byId.get(run.best);
-  const row = (each) => {
-    const note = [each.remark, each.gist];
-    return [each.rank, link(each.id), each.measured, change(best, each), standing(each), maker(each), note];
-  };
-  const columns = ["rank", "id", "time", "vs best", "standing", "by", "note, or why it failed"];
-  const classes = ["number", "", "number", "number", "", "", "wide"];
+  const spending = run.candidates.some((each) => each.request?.tokens || each.request?.cost);
+  const columns = [
+    ["rank", "number", (each) => each.rank],
+    ["id", "", (each) => link(each.id)],
+    ["time", "number", (each) => each.measured],
+    ["vs best", "number", (each) => change(best, each)],
+    ["standing", "", standing],
+    ["by", "name", maker],
+    spending && ["tokens", "number", ({ request }) => request?.tokens > 0 && count(request.tokens)],
+    spending && ["cost", "number", ({ request }) => request?.cost > 0 && dollars(request.cost)],
+    ["note or reason", "wide", (each) => [each.remark, each.gist]],
+  ].filter(Boolean);
   const more = element("button", {}, `Show more (${count(matches.length - rows)} left)`);
   more.onclick = () => list(4 * rows);
-  const found = table(columns, matches.slice(0, rows).map(row), (index) => classes[index]);
+  const found = table(
+    columns.map(([title]) => title),
+    matches.slice(0, rows).map((each) => columns.map(([, , cell]) => cell(each))),
+    (index) => columns[index][1],
+  );
   const body = matches.length ? [found, matches.length > rows && more] : muted("No candidate matches.");
   $("list").replaceChildren(element("div", {}, body));
-}
-
-async function navigate() {
-  const address = location.hash;
-  const [id, part] = address.slice(1).split("/");
-  const candidate = run.byId.get(id);
-  const page = candidate ? element("div", {}, await candidatePage(candidate, part)).children : [];
-  if (address !== location.hash) return; // The reader has moved on meanwhile.
-  const from = view.id;
-  if (!from) view.scroll = scrollY;
-  view.id = candidate?.id;
-  $("candidate").replaceChildren(...page);
-  $("candidate").hidden = !candidate;
-  $("overview").hidden = Boolean(candidate);
-  document.title = candidate ? `${id} · ${view.title}` : view.title;
-  const cited = document.querySelector(".cited");
-  const target = candidate ? part && $("tabs") : id && $(id);
-  if (cited) cited.scrollIntoView({ block: "center" });
-  else if (target) target.scrollIntoView();
-  else scrollTo(0, from && !candidate ? view.scroll : 0);
 }
 
 function listen() {
@@ -78,17 +72,16 @@ function listen() {
     clearTimeout(view.resizing);
     view.resizing = setTimeout(() => view.width !== innerWidth && drawCharts(), 150);
   });
-  addEventListener("hashchange", navigate);
 }
 
 async function start() {
   const [overview] = await unpack("overview");
   const byId = new Map(overview.candidates.map((candidate) => [candidate.id, candidate]));
   Object.assign(run, overview, { byId, control: new RegExp(overview.control, "gu") });
-  history.scrollRestoration = "manual";
+  document.querySelectorAll("table").forEach(labelCells);
   list();
   listen();
-  await navigate();
+  await startNavigation();
   drawCharts();
   document.body.dataset.ready = "true";
 }

@@ -7,24 +7,25 @@ then on by its number. Candidates go in best first, so where a limit is reached,
 from __future__ import annotations
 
 import base64
-import difflib
+import functools
 import json
 import re
+import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markupsafe import Markup
 
 from .. import features
 from ..archive import Archive
 from ..evaluator.protocol import Json, UsageError
-from ..records import Candidate, Evaluation
-from ..text import plain
-from . import evidence, highlight
+from ..records import Candidate
+from . import diffs, evidence, highlight
+from .history import History
 
 PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 4_000_000  # Packed. Base64 adds a third.
 COLOURED_LINES = 4_000  # Distinct ones, in about a second. Later ones stay plain.
-CONTEXT = 3
+COLOURING_SECONDS = 2.0  # Pygments takes a hundred times as long over some lines as over others.
 ANY_TECHNIQUE = re.compile("|".join(features.PATTERNS.values()))  # A quick first sieve.
 
 
@@ -38,29 +39,30 @@ def pack(records: Iterable[object], limit: float = float("inf")) -> Markup:
 
 
 class Lines:
-    """Each distinct line of the run's programs, coloured and searched for techniques once."""
+    """Each distinct line of the run's programs, coloured and searched for techniques once.
 
-    def __init__(self, archive: Archive) -> None:
-        self.archive = archive
+    The text is exact, so that the page can give the file back. The page spells out control characters.
+    """
+
+    def __init__(self) -> None:
         self.numbers: dict[tuple[str, str], int] = {}
-        self.programs: dict[str | None, list[int]] = {}
+        self.colouring_seconds = 0.0
         self.techniques: dict[int, list[str]] = {}
         self.new: list[list[highlight.Span]] = []
 
-    def of(self, candidate: Candidate) -> list[int]:
-        if candidate.digest not in self.programs:
-            source = self.archive.source(candidate).removesuffix("\n")
-            keys = zip(source.split("\n"), highlight.languages(source), strict=True)
-            known = self.numbers
-            self.programs[candidate.digest] = [
-                known[key] if key in known else self._add(*key) for key in keys
-            ]
-        return self.programs[candidate.digest]
+    def number(self, source: str) -> list[int]:
+        source, known = source.removesuffix("\n"), self.numbers
+        keys = zip(source.split("\n"), highlight.languages(source), strict=True)
+        return [known[key] if key in known else self._add(*key) for key in keys]
 
     def _add(self, line: str, language: str) -> int:
         number = self.numbers[line, language] = len(self.numbers)
-        text = plain(line)
-        self.new.append(highlight.spans(text, language) if number < COLOURED_LINES else [("", text)])
+        if number < COLOURED_LINES and self.colouring_seconds < COLOURING_SECONDS:
+            started = time.thread_time()
+            self.new.append(highlight.spans(line, language))
+            self.colouring_seconds += time.thread_time() - started
+        else:
+            self.new.append([("", line)])
         if ANY_TECHNIQUE.search(line[: highlight.LONGEST]) and (found := features.techniques(line)):
             self.techniques[number] = [technique.name for technique in found]
         return number
@@ -74,10 +76,14 @@ class Lines:
         return found
 
 
-def programs(
-    archive: Archive, candidates: Sequence[Candidate], evaluations: Mapping[str, list[Evaluation]]
-) -> Iterator[Json]:
-    lines, by_id = Lines(archive), {candidate.id: candidate for candidate in candidates}
+def programs(run: History, candidates: Sequence[Candidate]) -> Iterator[Json]:
+    lines = Lines()
+
+    @functools.cache
+    def read(id: str) -> tuple[list[int], bool]:
+        text = run.archive.source(run.by_id[id])
+        return lines.number(text), text.endswith("\n")
+
     for candidate in candidates:
         record: Json = {
             "id": candidate.id,
@@ -85,42 +91,21 @@ def programs(
             "note": candidate.note,
             "reason": candidate.reason,
             "knobs": {name: repr(value) for name, value in candidate.knobs.items()},
-            "tables": evidence.tables(evaluations.get(candidate.id, [])),
+            "tables": evidence.tables(run.evaluations_of[candidate.id]),
         }
         if candidate.digest:
             try:
-                record["source"] = source = lines.of(candidate)
+                source, record["endsInNewline"] = read(candidate.id)
+                record["source"] = source
                 record["techniques"] = lines.techniques_in(source)
+                if len(run.line) > 2 and candidate.id == run.line[-1].id:
+                    record["seedDiff"] = diffs.hunks(read(run.line[0].id)[0], source)
                 if candidate.parent:
-                    record["diff"] = hunks(lines.of(by_id[candidate.parent]), source)
+                    record["diff"] = diffs.hunks(read(candidate.parent)[0], source)
             except UsageError:
                 record["damaged"] = True
         record["new"], lines.new = lines.new, []
         yield record
-
-
-def hunks(old: list[int], new: list[int]) -> list[list[tuple[int, int, int]]]:
-    """Each row is its line in the old program and in the new, 0 where it is not there, and its text."""
-    # difflib takes long over what is the same, so it gets only the middle.
-    start = max(0, _shared(old, new) - CONTEXT)
-    end = max(0, _shared(old[start:][::-1], new[start:][::-1]) - 2 * CONTEXT)
-    a, b = old[start : len(old) - end], new[start : len(new) - end]
-    found = []
-    for group in difflib.SequenceMatcher(None, a, b).get_grouped_opcodes(CONTEXT):
-        rows: list[tuple[int, int, int]] = []
-        for tag, a1, a2, b1, b2 in group:
-            if tag == "equal":
-                rows += [(start + i + 1, start + i - a1 + b1 + 1, a[i]) for i in range(a1, a2)]
-            else:
-                rows += [(start + i + 1, 0, a[i]) for i in range(a1, a2)]
-                rows += [(0, start + i + 1, b[i]) for i in range(b1, b2)]
-        found.append(rows)
-    return found
-
-
-def _shared(old: list[int], new: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
-    return next(differing, min(len(old), len(new)))
 
 
 def conversations(archive: Archive, candidates: Sequence[Candidate]) -> Iterator[Json]:

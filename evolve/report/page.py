@@ -15,15 +15,15 @@ from markupsafe import Markup
 
 from ..archive import Archive
 from ..evaluator.protocol import Json, UsageError
-from ..records import Candidate
+from ..records import FAILURES, Candidate
 from ..text import CONTROL, machine_warnings, microseconds, plain
 from . import findings, knobs, packs
 from .evidence import gigabytes_per_second
 from .history import History
-from .standings import caption
+from .standings import caption, dollars
 
 HERE = Path(__file__).parent
-SCRIPTS = ("common.js", "charts.js", "lineage.js", "candidate.js", "main.js")
+SCRIPTS = ("common.js", "charts.js", "lineage.js", "candidate.js", "navigation.js", "main.js")
 
 
 def render(archive: Archive) -> str:
@@ -35,9 +35,10 @@ def render(archive: Archive) -> str:
         headline=findings.headline(run),
         story=findings.story(run),
         grid=findings.grid(run),
-        tunings=knobs.tunings(run.ok),
+        tunings=knobs.tunings(run.ok, run.leader),
         yields=findings.yields(run),
-        failures=findings.failures(run),
+        failures=findings.failures(run, FAILURES),
+        machine_faults=findings.failures(run, ["infra_error"]),
         warnings=machine_warnings(run.machine) if run.machine else [],
         packs=_packs(run) | {"plotly": packs.pack([plotly])},
         style=Markup((HERE / "report.css").read_text(encoding="utf-8")),
@@ -50,7 +51,7 @@ def _packs(run: History) -> dict[str, Markup]:
     notable = list({each.id: each for each in (*reversed(run.line), *run.seeds, *run.candidates)}.values())
     return {
         "overview": packs.pack([_overview(run)]),
-        "programs": packs.pack(packs.programs(run.archive, notable, run.evaluations_of), packs.PROGRAM_BYTES),
+        "programs": packs.pack(packs.programs(run, notable), packs.PROGRAM_BYTES),
         "conversations": packs.pack(packs.conversations(run.archive, notable), packs.CONVERSATION_BYTES),
     }
 
@@ -68,6 +69,7 @@ def _overview(run: History) -> Json:
         "floor": machine and machine.floor_us,
         "peakRate": machine and machine.peak_bytes_per_us and machine.peak_bytes_per_us / 1000,
         "candidates": [_candidate(run, candidate) for candidate in run.candidates],
+        "failures": FAILURES,
         "gains": [each.candidate for each in run.promotions],
         "end": _moment(run, run.seconds),
         "sweep": findings.is_sweep(result.cases),
@@ -124,6 +126,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "us": microseconds,
         "gist": findings.gist,
+        "dollars": dollars,
         "count": "{:,.0f}".format,
         "share": lambda share, digits=1: f"{share:.{digits}%}",
         "change": lambda share: f"{share:+.2%}".replace("-", "\N{MINUS SIGN}"),

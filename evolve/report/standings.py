@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ..archive import Archive
 from ..evaluator.protocol import Machine, Result
-from ..records import Candidate
+from ..records import FAILURES, Candidate
 from ..text import best_line, no_gain
 
 RANKED = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a time.
@@ -20,6 +21,9 @@ VERDICTS = """
 TIMINGS = """
     SELECT candidate, machine FROM evaluations
     WHERE mode IN ('screen', 'confirm') AND status != 'infra_error' ORDER BY number"""
+
+UNEVALUATED = ("queued", "infra_error")  # Neither right nor wrong yet: `evolve resume` evaluates both.
+COMPILER_ERROR = re.compile(r"\berror(?: #[\w-]{1,12})? {0,8}:")  # As nvcc, NVRTC, ptxas and gcc write it.
 
 
 class Standings:
@@ -35,13 +39,15 @@ class Standings:
         self.result = archive.result(self.leader) if self.leader else Result("queued")
         rows = self.store.rows
         self.counts = archive.counts()
+        self.failed = sum(self.counts.get(status, 0) for status in FAILURES)
+        self.unevaluated = sum(self.counts.get(status, 0) for status in UNEVALUATED)
         self.ranks = {id: rank for rank, (id,) in enumerate(rows(RANKS), 1)}
         self.no_gain = no_gain(self.result, self.baseline_name, archive.gpu)
         self.machines = {
             n: machine for (n,) in rows("SELECT number FROM machines") if (machine := archive.survey(n))
         }
         self.verdicts: dict[str, str] = dict(rows(VERDICTS, self.leader and self.leader.id))
-        self._confirmed = {id for (id,) in rows(CONFIRMED)}
+        self.confirmed = {id for (id,) in rows(CONFIRMED)}
         self._timed_on: dict[str, int] = dict(rows(TIMINGS)) if len(self.machines) > 1 else {}
 
     def timed_on(self, candidate: Candidate) -> Machine | None:
@@ -68,7 +74,7 @@ class Standings:
             return candidate.status
         if self.leader and candidate.id == self.leader.id:
             return "best"
-        return "confirmed" if candidate.id in self._confirmed else "screened"
+        return "confirmed" if candidate.id in self.confirmed else "screened"
 
     def behind(self, candidate: Candidate) -> float | None:
         """How much longer than the best it takes, as a share."""
@@ -82,6 +88,11 @@ class Standings:
             remarks.append(f"beside the best: {verdict.replace('_', ' ')}")
         return f"({'; '.join(remarks)}) " if remarks else ""
 
+    def spending(self) -> tuple[int, float | None]:
+        """The tokens and the dollars that count against the run's limits. An unknown cost is None."""
+        _, tokens, cost, *_ = self.store.get("spending", [0, 0, None])
+        return tokens, cost
+
     def best_line(self) -> str:
         leader = self.leader
         if not (leader and leader.time_us and (machine := self.timed_on(leader))):
@@ -93,8 +104,26 @@ class Standings:
 def caption(candidate: Candidate) -> str:
     """What it is, or why it failed. A seed is known by its file's name, so that stays."""
     if candidate.reason and candidate.origin == "seed":
-        return f"{candidate.note}: {candidate.reason}"
-    return candidate.reason or candidate.note
+        return f"{candidate.note}: {cause(candidate)}"
+    return cause(candidate) or candidate.note
+
+
+def cause(candidate: Candidate) -> str:
+    """Its reason. Of a build's log, the line with the error, which a cut from the start would lose."""
+    reason = candidate.reason or ""
+    if candidate.status != "compile_error":
+        return reason
+    lines = reason.split("\n")
+    for line in lines:
+        if error := COMPILER_ERROR.search(line):
+            return line[max(0, error.start() - 40) :].strip()
+    # Python and Triton quote the source, point into it with carets, and only then name the error.
+    pointers = [index for index, line in enumerate(lines[:-1]) if "^" in line and not line.strip(" ^~")]
+    return lines[pointers[-1] + 1].strip() or reason if pointers else reason
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}"
 
 
 def change(before: Candidate | None, after: Candidate) -> float | None:
