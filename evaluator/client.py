@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import subprocess
 import sys
 import tempfile
@@ -58,7 +59,7 @@ class Evaluator:
     def _greet(self, setup: Json) -> tuple[Machine, Brief]:
         try:
             self._channel.send(setup)
-            hello = self._channel.receive()
+            hello = self._receive()
         except (EOFError, OSError):
             raise UsageError(f"The judge did not start: {self._last_words()}\nTry `evolve doctor`.") from None
         if "error" in hello:
@@ -91,10 +92,16 @@ class Evaluator:
         reason += " (--no-submission-rules lifts this)"
         return Result("rejected", reason, baseline_us=self.machine.baseline_us)
 
+    def _receive(self) -> Json:
+        """The judge's next answer. Its notices go to the log."""
+        while "notice" in (message := self._channel.receive()):
+            logging.getLogger("evolve").warning(message["notice"])
+        return message
+
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                message = self._channel.receive()
+                message = self._receive()
                 self._waiting.pop(message["id"]).set_result(Result.from_json(message["result"]))
         with self._lock:
             self.alive = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import select
 import sys
@@ -51,7 +52,23 @@ def _end_with_the_client(channel: Channel) -> None:
     os._exit(0)
 
 
+class Sender(logging.Handler):
+    """Sends messages to the client from any thread. What the judge logs goes there as a notice."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(logging.WARNING)
+        self._channel, self._sending = channel, threading.Lock()
+
+    def send(self, message: Json) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._channel.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send({"notice": record.getMessage()})
+
+
 def serve(channel: Channel) -> None:
+    logging.getLogger("evolve").addHandler(sender := Sender(channel))
     try:
         judge = start(channel)
     except UsageError as error:
@@ -61,15 +78,13 @@ def serve(channel: Channel) -> None:
         channel.send({"error": "The card has too little free memory. See `nvidia-smi` for what holds it."})
         return
     channel.send({"machine": asdict(judge.station.machine), "brief": asdict(judge.station.task.brief())})
-    sending = threading.Lock()
 
     def answer(request: Json) -> None:
         try:
             result = judge.evaluate(Job(**request["job"]))
         except Exception as error:  # noqa: BLE001 - the client waits for an answer
             result = reasons.judge_failure(error)
-        with sending, contextlib.suppress(OSError):
-            channel.send({"id": request["id"], "result": asdict(result)})
+        sender.send({"id": request["id"], "result": asdict(result)})
 
     while True:
         threading.Thread(target=answer, args=[channel.receive()], daemon=True).start()

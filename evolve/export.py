@@ -11,6 +11,7 @@ from . import features
 from .archive import Archive
 from .evaluator import rules
 from .evaluator.protocol import UsageError
+from .files import explain
 from .records import Candidate
 from .store import write_whole
 
@@ -105,4 +106,4 @@ def write_output(archive: Archive, path: Path, text: str) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             write_whole(target, text)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None
+        raise UsageError(f"Cannot write {path}: {explain(error, 'Choose another file with -o.')}") from None

@@ -9,15 +9,13 @@ from typer import Option
 
 from ..text import microseconds
 from . import options, terminal
-from .options import RAY, RUNS, RunName, RunsDir
+from .options import RAY, RUNS, Output, RunName, RunsDir
 
 
 @options.taking(RAY)
 def export(
     name: RunName = None,
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
-        "submission.py"
-    ),
+    output: Output = Path("submission.py"),
     id: Annotated[str | None, Option("--id", metavar="ID", help="This candidate, not the best.")] = None,
     runs_dir: RunsDir = RUNS,
     **given: Any,

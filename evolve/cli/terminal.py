@@ -62,7 +62,7 @@ def set_up() -> None:
     ) <= 2:  # Or a run's files would take a closed stream's place.
         pass
     os.close(null)
-    encoding = sys.stdout and sys.stdout.encoding
+    encoding = getattr(sys.stdout, "encoding", None)
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
             io.BufferedWriter(Output(fd, "w", closefd=False)),

@@ -6,9 +6,12 @@ import time
 from pathlib import Path
 
 import pytest
+from driving import SUM
 
 from evolve.evaluator import builds
+from evolve.evaluator.protocol import Job
 from evolve.evaluator.turns import Turn
+from evolve.threads import spawn
 
 CARD = "test-turns"
 
@@ -114,3 +117,13 @@ Compilers(off_card)
 FileBaton({str(tmp_path / "lock")!r}).wait()
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=Path(__file__).parents[2])
+
+
+def test_a_judge_says_when_it_waits_for_another_run(cpu, caplog):
+    with contextlib.closing(Turn("cpu")) as other_run, other_run.alone():
+        job = spawn(lambda: cpu.evaluate(Job(SUM)))
+        deadline = time.monotonic() + 30
+        while not caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert "Waiting for another evolve run" in caplog.text and not job.done()
+    assert job.result().status == "ok"
