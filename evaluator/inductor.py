@@ -12,8 +12,8 @@ from .protocol import Json
 
 MAX_CHARACTERS = 12_000
 CLUTTER = re.compile(
-    r"^@triton_heuristics\.(?s:.*?)^\)\n"  # Settings for Inductor's own tuner.
-    r"|^class Runner:(?s:.*?)(?=^ +def call)"
+    r"^@triton_heuristics\..*\n(?:(?!@triton_heuristics\.).*\n)*?\)\n"  # Settings for Inductor's own tuner.
+    r"|^class Runner:.*\n(?:(?!class Runner:).*\n)*?(?= +def call)"
     r"|^(?:import|from) .*\n|^(?!def )\w+ = torch\..*\n|^triton_helpers\..*\n"
     r"|^ *(?:#(?!pragma)|del |assert_size_stride|assert_alignment|async_compile|stream\d+ =).*\n|^ *\n",
     re.MULTILINE,

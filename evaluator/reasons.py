@@ -13,12 +13,12 @@ NOISE = re.compile(
     r"|^\[\d+/\d+\]|^FAILED:|^ninja:|^\S*(nvcc|c\+\+) .* -o "
 )
 ERROR_LINE = re.compile(r"\berror\b", re.IGNORECASE)
-CARD_IS_FULL = re.compile(r"CUDA.*out.of.memory|CU\w+_ALLOC_FAILED", re.IGNORECASE)
+CARD_IS_FULL = re.compile(r"CUDA.{0,200}out.of.memory|CU\w{1,40}_ALLOC_FAILED", re.IGNORECASE)
 
 
 def shorten(text: str) -> str:
     """Without advice that does not apply; if still too long, from the first error on."""
-    text = re.sub(r"/[\w./-]*/(?=submission\.py|cuda\.cu|main\.cpp)", "", text)
+    text = re.sub(r"(?<![\w./-])/[\w./-]*/(?=submission\.py|cuda\.cu|main\.cpp)", "", text)
     lines = [
         line[:300] for line in text.encode(errors="replace").decode().splitlines() if not NOISE.search(line)
     ]
@@ -63,9 +63,8 @@ def lacked_card_memory(result: Result) -> bool:
 
 def architecture_hint(source: str, architecture: str | None) -> str:
     """Code for another card often fails in silence, or with an error that does not say so."""
-    named = sorted({f"sm_{number}" for number in re.findall(r"\b(?:sm|compute)_(\d+)", source)})
+    named = sorted({f"sm_{number}" for number in re.findall(r"\b(?:sm|compute)_(\d{1,4})", source)})
     if not named or not architecture or not architecture.startswith("sm_") or architecture in named:
         return ""
-    return (
-        f"\nThe program names {', '.join(named)}, and this card is {architecture}: build for {architecture}."
-    )
+    listed = ", ".join(named[:8])
+    return f"\nThe program names {listed}, and this card is {architecture}: build for {architecture}."

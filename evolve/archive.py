@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
+import logging
 import zlib
 from dataclasses import asdict, replace
 
 from . import program
 from .evaluator import problems
 from .evaluator.protocol import Brief, Machine, Mode, Problem, Result, UsageError
-from .population import ISLANDS, Population
+from .population import ISLANDS, Population, grid_size
 from .records import FAILURES, Candidate, Evaluation, Origin, Ticket
 from .store import Store, write_whole
 
 REPAIRS = 2
+log = logging.getLogger("evolve")
 
 
 class Archive:
@@ -163,7 +165,11 @@ class Archive:
             candidate = self.store.save(self._with_program(candidate, source, parent))
             if candidate.structure:
                 self.population.count(candidate.structure)
-            return candidate
+        if origin != "tuner":  # Its programs have their parents' faults.
+            level = logging.DEBUG if origin == "llm" else logging.WARNING  # A model is told in its prompt.
+            for warning in program.knob_warnings(source):
+                log.log(level, f"{note if origin == 'seed' else candidate.id}, {warning}")
+        return candidate
 
     def _id(self, number: int) -> str:
         """An odd multiplier gives each number its own id, spread so that a short prefix will do."""
@@ -241,9 +247,28 @@ class Archive:
             (self.store.folder / "best.py").unlink(missing_ok=True)
 
     def requeue_spoiled(self) -> None:
-        """What the machine spoiled gets another try."""
+        """Before a search: what the machine spoiled gets another try, and stored knobs are made current."""
         with self.store.transaction():
+            if not self.store.get("knobs_parsed"):
+                self._reread_knobs()
+                self.store.put("knobs_parsed", True)
             self.store.execute(
                 "UPDATE candidates SET status = 'queued', reason = NULL, finished = NULL "
                 "WHERE status = 'infra_error'"
             )
+
+    def _reread_knobs(self) -> None:
+        """An older run found its knobs by a pattern, which missed some and took others from strings."""
+        firsts = (
+            "WHERE number IN (SELECT min(number) FROM candidates GROUP BY structure) AND structure NOT NULL"
+        )
+        for first in self.store.select(Candidate, firsts):
+            knobs = program.knobs(self.source(first))
+            if knobs.keys() == first.knobs.keys():
+                continue
+            for variant in self.store.select(Candidate, "WHERE structure = ?", first.structure):
+                self.store.save(
+                    replace(variant, knobs_json=json.dumps(program.settings(self.source(variant))))
+                )
+            untried = "UPDATE structures SET untried = max(0, ? - tried) WHERE id = ?"
+            self.store.execute(untried, grid_size(knobs), first.structure)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, pairwise, zip_longest
 
-from .program import MAX_BYTES
+from .program import MAX_BYTES, MAX_LINES
 from .replies import ENTRY, FORMS, Edit, NoProgram, defined, idea, parse, program_among
 
 __all__ = ["NoProgram", "apply_reply", "idea"]
@@ -17,7 +17,11 @@ MARKER = re.compile(r"\s*+(?:#+|//)\s*+EVOLVE-BLOCK-(START|END)\b")
 DOCSTRING = re.compile(r'(?:[ \t]*+(?:#.*+)?\n)*+[ \t]*+r?"""(?s:.*?)"""')
 ELISION = re.compile(r"\s*+(#.*)?(\.\.\.|…)|\s*+#.*\b(unchanged|omitted|as before)\b")
 MAX_MATCHES = 100
-MAX_LINES_READ = 1_000_000  # Each edit reads the whole program.
+MAX_BLOCKS = 100
+MAX_DEPTHS = 100  # Different margins in one SEARCH.
+MAX_MARGIN = 400  # Characters. Shifting copies a margin to every new line.
+MAX_LINES_READ = 500_000  # Each edit reads the whole program.
+LINE_LENGTH = 20  # So many characters take about as long to read as one more line.
 
 
 def apply_reply(parent: str, reply: str, cut_short: bool = False) -> str:
@@ -27,7 +31,10 @@ def apply_reply(parent: str, reply: str, cut_short: bool = False) -> str:
             "The reply was cut short at the limit on tokens. Send a shorter one, with less prose."
         )
     parts, lines = parse(reply), parent.split("\n")
-    if len(parts.edits[1:]) * len(lines) > MAX_LINES_READ:
+    if len(lines) > MAX_LINES:
+        raise NoProgram(f"A program of over {MAX_LINES:,} lines cannot be changed. Start from a shorter one.")
+    longest = [*lines, *(line for edit in parts.edits for line in edit.replace)]
+    if len(parts.edits[1:]) * (len(longest) + sum(map(len, longest)) // LINE_LENGTH) > MAX_LINES_READ:
         raise NoProgram(f"{len(parts.edits)} edits are too many for so long a program. Send fewer.")
     if parts.edits and parent.strip():
         for number, edit in enumerate(parts.edits, 1):
@@ -54,6 +61,8 @@ def _split(lines: Lines) -> tuple[list[Lines], list[Lines]]:
         pieces[-1].append(line)
         if marker and not inside and marker[1] == "START":
             pieces.append([])
+    if len(pieces) // 2 > MAX_BLOCKS:
+        raise NoProgram(f"The program has over {MAX_BLOCKS} EVOLVE-BLOCKs. Join some of them.")
     return pieces[::2] + [[]] * (len(pieces) % 2 == 0), pieces[1::2]
 
 
@@ -84,8 +93,8 @@ def _edited(lines: Lines, edit: Edit, name: str) -> Lines:
         free = _join([[""] * len(piece) for piece in frame], [["free"] * len(block) for block in blocks])
         places = [place for place in places if any(free[place[0]])] or places[:1]
     if len(places) > 1:
-        exact = [line.rstrip() for line in _filled(edit.search)]
-        places = [p for p in places if [line.rstrip() for line in _filled(lines[p[0]])] == exact] or places
+        exact = {span.start for span, _ in islice(_by_lines(lines, edit, str.rstrip), MAX_MATCHES)}
+        places = [place for place in places if place[0].start in exact] or places
     if len(places) > 1:
         where = ", ".join(str(span.start + 1) for span, _ in places[:8])
         raise NoProgram(
@@ -104,11 +113,13 @@ def _edited(lines: Lines, edit: Edit, name: str) -> Lines:
     return _join(frame, new_blocks)
 
 
-def _by_lines(lines: Lines, edit: Edit) -> Iterator[tuple[slice, Edit]]:
+def _by_lines(
+    lines: Lines, edit: Edit, trim: Callable[[str], str] = str.strip
+) -> Iterator[tuple[slice, Edit]]:
     """Where the SEARCH stands, whatever the blank lines and the spaces at either end of a line."""
     rows = [i for i, line in enumerate(lines) if line.strip()]
-    wanted = [line.strip() for line in _filled(edit.search)]
-    for at in _runs([lines[i].strip() for i in rows], wanted):
+    wanted = [trim(line) for line in _filled(edit.search)]
+    for at in _runs([trim(lines[i]) for i in rows], wanted):
         yield slice(rows[at], rows[at + len(wanted) - 1] + 1), edit
 
 
@@ -117,9 +128,11 @@ def _in_line(lines: Lines, edit: Edit) -> Iterator[tuple[slice, Edit]]:
     search, replace = _filled(edit.search), _filled(edit.replace) or [""]
     if len(search) > 1 or len(part := search[0].strip()) > 1000:
         return
-    pattern = re.compile(r"\b" * part[0].isalnum() + re.escape(part) + r"\b" * part[-1].isalnum())
+    # The word's start is checked last, since a pattern that begins with plain text is found quickly.
+    starts_word = rf"(?<!\w(?s:.{{{len(part)}}}))" * part[0].isalnum()
+    pattern = re.compile(re.escape(part) + r"\b" * part[-1].isalnum() + starts_word)
     for i, line in enumerate(lines):
-        for found in pattern.finditer(line) if part in line else ():
+        for found in islice(pattern.finditer(line), 2) if part in line else ():  # Two are ambiguous.
             before, after = line[: found.start()], line[found.end() :]
             new = [_margin(replace[0]) + before.lstrip() + replace[0].lstrip(), *replace[1:]]
             if not after.lstrip().startswith("#"):
@@ -145,10 +158,29 @@ def _replacement(edit: Edit, found: Lines) -> Lines:
             if line.strip() or not new or new[end].strip():
                 break
             new.pop(end)
-    if _filled(new) and _margin(_filled(new)[0]) == _margin(found[0]):
+    if not _filled(new) or not _shares_shift(search, found, _filled(new)):
         return new
-    margins = {_margin(ours): _margin(theirs) for ours, theirs in zip(search[::-1], found[::-1], strict=True)}
+    ours, theirs = [_margin(line) for line in search], [_margin(line) for line in found]
+    if len(set(ours)) > MAX_DEPTHS or max(map(len, theirs)) > MAX_MARGIN:
+        raise NoProgram("An edit is indented unlike the program, and too deeply to shift. Indent it alike.")
+    if len(ours) > 1 and ours[1:] == theirs[1:]:  # Only the first line is off, as when a reply is trimmed.
+        first = new.index(_filled(new)[0])
+        if _margin(new[first]) == ours[0]:
+            new[first] = theirs[0] + new[first].lstrip()
+        return new
+    margins = dict(zip(ours[::-1], theirs[::-1], strict=True))
     return [_moved(line, margins) for line in new]
+
+
+def _shares_shift(search: Lines, found: Lines, new: Lines) -> bool:
+    """Whether the replacement is shifted as its SEARCH is. It is, unless it fits the program better."""
+    if list(map(_margin, search)) == list(map(_margin, found)):
+        return False
+    if _margin(new[0]) != _margin(found[0]) or new == found:  # An edit is meant to change something.
+        return True
+    # It starts where the old lines did, but may do so by chance, if it leaves or enters a block.
+    outermost = [min(map(_margin, lines), key=len) for lines in (new, search, found)]
+    return outermost[0] == outermost[1] != outermost[2] or _margin(new[0]) == _margin(search[0])
 
 
 def _moved(line: str, margins: dict[str, str]) -> str:
@@ -168,7 +200,8 @@ def _nearest(lines: Lines, search: Lines) -> Lines:
     for row, line in enumerate(lines):
         words = set(re.findall(r"\w+", line[:200]))
         for offset, theirs in enumerate(wanted):
-            votes[max(row - offset, 0)] += 100 * len(words & theirs) ** 2 // max(len(words | theirs), 1)
+            if shared := len(words & theirs):
+                votes[max(row - offset, 0)] += 100 * shared**2 // (len(words) + len(theirs) - shared)
     start = max(votes, key=votes.__getitem__, default=0)
     return lines[max(start - 1, 0) : start + len(search) + 1]
 
@@ -199,7 +232,7 @@ def _check_piece(ours: Lines, theirs: Lines) -> None:
         else:
             raise _outside(theirs[row])
     skipped += [row for row, _ in rest]
-    if their_code and not any(ELISION.match(line) for line in theirs if line not in ours[:1000]):
+    if their_code and not any(map(ELISION.match, set(theirs) - set(ours))):
         gone, rows = set(skipped), list(our_code)
         for previous, row in pairwise(rows):
             if row in gone and previous not in gone and _margin(ours[row]):
@@ -246,6 +279,8 @@ def _aligned(new: Lines, old: Lines) -> Lines:
         next((_margin(line) for line in lines if line.strip()[:1] not in ("", "#")), "")
         for lines in (old, new)
     )
+    if len(ours) > MAX_MARGIN:
+        raise NoProgram(f"A block is indented by over {MAX_MARGIN} characters. Change it with edits.")
     return [ours + line[len(theirs) :] if line.strip() and line.startswith(theirs) else line for line in new]
 
 

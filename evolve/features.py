@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
 from .evaluator.protocol import Result
+from .program import MAX_LINES
 
+MAX_CHARACTERS = 400_000  # Every pattern reads all of these.
 AXES = ("language", "launches", "strategy", "loads", "registers")
 PATTERNS = {
     "Triton": r"@(triton|gluon)\.jit|@jit\b",
@@ -17,8 +20,9 @@ PATTERNS = {
     "load_inline": r"load_inline\(",
     "CUB": r"\bcub::",
     "atomics": r"\batomic(Add|Inc|CAS|Exch|Max|Min)|tl\.atomic_|[\"\s](red|atom)\.\w",
-    "persistent grid": r"multi_processor_count|multiProcessorCount|\+=\s*.*gridDim|num_programs\(0\)\s*[,)*]",
-    "polling": r"\bld\.(relaxed|acquire|volatile)|volatile\s*=\s*True",
+    "persistent grid": r"multi_processor_count|multiProcessorCount|num_programs\(0\)\s*+[,)*]"
+    r"|\+=\s*+[^=\n]*gridDim",
+    "polling": r"\bld\.(relaxed|acquire|volatile)|volatile\s*+=\s*+True",
     "fence": r"__threadfence|\bfence\.|membar",
     "cooperative groups": r"cooperative_groups",
     "thread block clusters": r"__cluster_dims__|\bmapa\b|shared::cluster",
@@ -28,7 +32,7 @@ PATTERNS = {
     "vector loads": r"\.v[248]\.|\b(float|u?int|double)[24]\b",
     "asynchronous copies": r"cp\.async|memcpy_async|tensor_descriptor",
     "prefetching": r"prefetch|L2::(64|128|256)B",
-    "warp shuffles": r"__shfl|shfl\.sync|__reduce_\w+_sync",
+    "warp shuffles": r"__shfl|shfl\.sync|__reduce_[a-z]++_sync",
     "shared memory": r"__shared__",
     "tensor cores": r"tl\.dot\(|\bw?gmma|\bw?mma(\.|::)",
     "fp64 accumulation": r"\bdouble\b|float64|\.f64\b",
@@ -38,7 +42,7 @@ PATTERNS = {
     "CUDA graphs": r"CUDAGraph|cuGraph",
     "OpenMP": r"#pragma omp",
 }
-COMMENT = re.compile(r"(^|\s)(#(?![a-z])|//).*")  # `#pragma` and `#include` are no comments.
+COMMENT = re.compile(r"(?<!\S)(?:#(?![a-z])|//).*")  # `#pragma` and `#include` are no comments.
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,13 @@ class Technique:
 
 
 def techniques(source: str) -> list[Technique]:
-    code = "\n".join(COMMENT.sub("", line[:500]) for line in source.split("\n"))
+    return list(_techniques(source))
+
+
+@functools.lru_cache(maxsize=16)
+def _techniques(source: str) -> list[Technique]:
+    lines = source.split("\n", MAX_LINES)[:MAX_LINES]
+    code = COMMENT.sub("", "\n".join([line[:500] for line in lines])[:MAX_CHARACTERS])
     found = ((name, re.search(pattern, code)) for name, pattern in PATTERNS.items())
     return [Technique(name, code.count("\n", 0, match.end()) + 1) for name, match in found if match]
 

@@ -6,7 +6,7 @@ A structure has one place, that of its fastest setting, so that its knob variant
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from . import features, program
@@ -18,6 +18,11 @@ ISLANDS = 4
 HOPELESS = 3.0  # A ratio of scores. No knob closes such a gap, and the slower has nothing to teach.
 DEPTH = 3  # A cell keeps its runners-up, since tuning can move its elite to another cell.
 ON_ISLAND = "JOIN residents ON structure = id WHERE island = ? ORDER BY score"
+
+
+def grid_size(knobs: Mapping[str, program.Knob]) -> int:
+    """The number of settings, up to what SQLite can hold."""
+    return min(math.prod(len(knob.choices) for knob in knobs.values()), 1 << 62)
 
 
 class Population:
@@ -62,7 +67,7 @@ class Population:
             store.value(since, name, best.number),
         )
         source = store.read_program(best.digest)
-        settings = min(math.prod(len(knob.choices) for knob in program.knobs(source).values()), 1 << 62)
+        settings = grid_size(program.knobs(source))
         cell, asked = features.cell(source, result_of(best)), known.asked if known else 0
         untried = max(0, settings - tried)
         store.save(Structure(name, best.id, best.score, cell, tried, untried, stale, asked))

@@ -36,6 +36,7 @@ class Exhibit:
     result: Result
     counters: dict[str, list[str]]  # By kernel.
     knobs: dict[str, dict[str, float]]  # The best time at each value that has been tried.
+    knob_warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class Prompter:
             self.archive.result(candidate),
             counters,
             {name: times for name, times in knobs.items() if len(times) > 1},
+            program.knob_warnings(source),
         )
 
     def _compiled(self, parent: Candidate) -> Result | None:

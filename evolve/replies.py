@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ DIVIDER = re.compile(r"\s*={4,9}\s*$")
 REPLACE = re.compile(r"\s*>{4,9} ?REPLACE(`{3,})?\s*$", re.IGNORECASE)
 TORN = re.compile(r"\s*(<{4,9}( ?[A-Z]+)?|>{4,9} ?[A-Z]+)\s*$")
 OPENING = re.compile(
-    r"(?:[^`]*[:.]|[ \t]*[-*])?[ \t]*+(?P<bar>`{3,}+|~{3,}+)[ \t]*+(?P<label>[^`\s]*+)[^`]*+$"
+    r"(?>(?:[^`]*[:.]|[ \t]*+[-*])?[ \t]*+(?P<bar>`{3,}+|~{3,}+))[ \t]*+(?P<label>[^`\s]*+)[^`]*+$"
 )
 IDEA = re.compile(r"^[ \t>#*_`-]*+idea[*_`]*+[ \t]*+(?::|$)[*_` \t]*+", re.IGNORECASE | re.MULTILINE)
 ENTRY = re.compile(r"^[ \t]*+(def custom_kernel\b|custom_kernel *=|class ModelNew\b)", re.MULTILINE)
@@ -137,6 +138,7 @@ def _bound(code: str) -> set[str]:
     return defined(code) | set(re.findall(r"\w+", imports))
 
 
+@functools.lru_cache(maxsize=1)  # For the idea, and then for the code.
 def _answer(reply: str) -> str:
     """The reply without its thoughts, whose drafts are no answer. A chat template may have opened them."""
     text = re.sub(r"\r\n?", "\n", clean(reply)).removeprefix("\ufeff")

@@ -180,6 +180,56 @@ def test_a_shifted_edit_keeps_its_own_nesting():
     assert "        for _ in x:\n            x = checked(x)\n" in child
 
 
+NESTED = "def f(x):\n    if x:\n        y = g(x)\n        return y\n    return 0\n"
+
+
+@pytest.mark.parametrize("shift", [-4, -2, 0, 2, 4, 8])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("        return y\n    return 0", "    return y + 1"),
+        ("        return y\n    return 0", "    z = y\n    return z"),
+        ("        return y\n    return 0", "        return -y"),
+        ("        return y", "    return y"),
+        ("    return 0", "        h(y)\n    return 1"),
+        ("    return 0", "        return 0"),
+        ("    return 0", "    for y in x:\n        h(y)"),
+    ],
+)
+def test_a_shifted_edit_may_leave_or_enter_a_block(old, new, shift):
+    shifted = ("\n".join(" " * shift + line[max(-shift, 0) :] for line in x.split("\n")) for x in (old, new))
+    assert apply_reply(NESTED, edit(*shifted)) == NESTED.replace(old, new)
+
+
+@pytest.mark.parametrize(
+    "search", ["return y\n    return 0", "    return y\nreturn 0", "\t\treturn y\n\treturn 0"]
+)
+def test_a_replacement_that_fits_the_program_stays_where_only_its_search_is_shifted(search):
+    new = "        return -y\n    return 1"
+    assert apply_reply(NESTED, edit(search, new)) == NESTED.partition("        return y")[0] + new + "\n"
+
+
+def test_an_edit_whose_first_line_was_trimmed_keeps_its_other_lines_in_place():
+    child = apply_reply(NESTED, edit("y = g(x)\n        return y", "y = h(x)\n        return y\n    h(0)"))
+    assert child == NESTED.replace("g(x)", "h(x)").replace("    return 0", "    h(0)\n    return 0")
+
+
+@pytest.mark.parametrize(
+    ("parent", "reply", "words"),
+    [
+        (" " * 1000 + "a\n", edit("a", "b"), "too deeply"),
+        (START + " " * 1000 + "a\n" + END, fence("b\n"), "indented by over"),
+        ((START + END) * 101, fence("b\n"), "over 100 EVOLVE-BLOCKs"),
+        (PARENT + "\n" * 100_000, EDIT, "over 100,000 lines"),
+        (PARENT + "#" * 1_000_000, EDIT * 100, "too many"),
+    ],
+    ids=["margin", "block's margin", "blocks", "lines", "characters"],
+)
+def test_what_would_take_long_to_edit_is_refused(parent, reply, words):
+    with pytest.raises(NoProgram, match=words):
+        apply_reply(parent, reply)
+
+
 def test_a_knob_found_without_its_comment_keeps_it():
     child = apply_reply(PARENT, edit("TILE = 1024", "TILE = 512\nWARPS = 4"))
     assert "\nTILE = 512  # knob: 512, 1024\nWARPS = 4\n" in child
@@ -273,6 +323,7 @@ UNITS = [
     "\n",
     "`",
     "~",
+    ".~~~" * 100_000 + "`\n",
     "<",
     "a",
     ":",
@@ -289,7 +340,9 @@ UNITS = [
 
 
 @pytest.mark.parametrize(
-    "unit", [*UNITS, "\0", "\ud800", '"""', "import a", "a = 1\n", "a" * 199 + "\n", EDIT]
+    "unit",
+    [*UNITS, "\0", "\ud800", '"""', "import a", "a = 1\n", "a" * 199 + "\n", EDIT],
+    ids=lambda unit: ascii(unit[:20]),
 )
 def test_two_megabytes_of_anything_end_in_a_child_or_a_short_message(unit):
     """A pattern that backtracks, or a loop in a loop, would take hours here."""
@@ -304,7 +357,7 @@ def test_two_megabytes_of_anything_end_in_a_child_or_a_short_message(unit):
 
 def test_many_edits_of_a_huge_program_are_refused():
     with pytest.raises(NoProgram, match="too many"):
-        apply_reply(PARENT + "\n" * 100_000, EDIT * 100)
+        apply_reply(PARENT + "\n" * 50_000, EDIT * 100)
 
 
 MARKUP = [

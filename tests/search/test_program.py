@@ -8,13 +8,11 @@ from evolve import features, program
 from evolve.evaluator.protocol import Kernel, Result, UsageError
 from evolve.founding import built_in_seeds
 
-SOURCE = (
-    'A: int = 2  # knob: 1, 2, 4\nB = "#"  # knob: "", "a, b"\nC = 1  # knob: some\n    D = 1  # knob: 1, 2\n'
-)
+SOURCE = 'A: int = 2  # knob: 1, 2, 4\nB = "#"  # knob: "", "a, b"\nC = 1  # knob: some\n'
 VALUES = st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.none()
 
 
-def test_knobs_are_top_level_constants_and_their_value_is_a_choice():
+def test_knobs_are_constants_and_their_value_is_a_choice():
     assert program.knobs(SOURCE) == {
         "A": program.Knob(2, (1, 2, 4)),
         "B": program.Knob("#", ("", "a, b", "#")),
@@ -41,6 +39,15 @@ def test_a_fingerprint_is_the_same_in_every_python():
     """A run is filled on one machine and drained on another. 3.11, 3.12 and 3.13 all give this value."""
     source = "class A:\n    def f(self, n=None):\n        return f'{n!r:>4} µ', u'x', [], -1.5\n"
     assert program.fingerprint(source) == "a2a1a5003c8445f0"
+
+
+def test_the_digests_of_a_program_with_knobs_are_those_in_released_run_folders():
+    source = 'A: int = -2  # tile # knob: 1, -2  # why\nµ = "é"\n'
+    source += 'B = "#"  # knob: "", "a, b"\nC = 1  # knob: some\n'
+    assert (program.fingerprint(source), program.structure(source)) == (
+        "266a87d4eb1dd831",
+        "020e2f20eb0ac075",
+    )
 
 
 @pytest.mark.parametrize(
