@@ -4,7 +4,7 @@ The run is made up, by `tests/synthetic.py`: full-size programs, prompts and rep
 Building 10,000 candidates takes a few minutes, so --folder keeps them for the next time.
 
 With --hostile it instead times the report and the diff of programs that are made to be slow to colour, search
-and compare, at a quarter of the largest allowed size and at all of it. Linear work gives a ratio of 4 or less.
+and compare, at a quarter of the largest allowed size and at all of it. Linear work gives a ratio near 4.
 """
 
 from __future__ import annotations
@@ -94,7 +94,8 @@ def read_hostile(line: Callable[[int], tuple[str, str]], size: int) -> tuple[flo
         pairs.append(pair)
     old, new = (['CUDA = """', "__global__", *side, '"""'] for side in zip(*pairs, strict=True))
     started, lines = time.process_time(), packs.Lines()
-    packs.pack([diffs.hunks(lines.number("\n".join(old)), lines.number("\n".join(new))), lines.new])
+    before, after = lines.number("\n".join(old)), lines.number(child := "\n".join(new))
+    packs.pack([diffs.hunks(before, after), lines.techniques_in(child, after), after, lines.new])
     packed = time.process_time()
     list(diffs.unified(old, new))
     return packed - started, time.process_time() - packed

@@ -259,7 +259,7 @@ def test_back_and_forward_return_to_the_same_place_and_focus(small_page, small):
 
     def follow(link):
         link.scroll_into_view_if_needed()
-        link.evaluate("(link) => link.focus({ preventScroll: true })")
+        link.evaluate("(link) => { scrollBy(0, 33); link.focus({ preventScroll: true }) }")
         left = place()
         page.keyboard.press("Enter")
         page.wait_for_function("(left) => document.activeElement.outerHTML !== left", arg=left[1])
@@ -298,6 +298,8 @@ def test_the_winners_diff_against_its_seed(small_page):
         page.get_by_text("The winner's diff against its seed").click()
         expect(page.locator(".code .removed")).to_contain_text(["THREADS = 256", "sum += x[i];"])
         expect(page.locator(".code .added")).to_contain_text(["THREADS = 512", "sum += __ldg(x + i);"])
+        starts = "(signs) => signs.map((sign) => sign.getBoundingClientRect().x)"
+        assert len(set(page.locator(".code .sign").evaluate_all(starts))) == 1
 
 
 def test_the_knobs_panel_marks_the_winner_though_other_values_timed_faster(small_page, small):
@@ -382,6 +384,7 @@ def test_nothing_is_hidden_sideways_on_a_phone(awkward_page, awkward):
             chart.scroll_into_view_if_needed()
             expect(chart.locator(".main-svg").first).to_have_attribute("width", "347")
         assert hidden_sideways(page) == []
+        assert page.get_attribute("#proposers td", "data-label") == "proposer"
         for name, tab in (("best", "seed"), ("hostile", "prompt"), ("file 1", "source"), ("tile", "diff")):
             visit(page, f"{named[name].id}/{tab}")
             assert hidden_sideways(page) == []

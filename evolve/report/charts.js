@@ -19,8 +19,9 @@ function axis(title, more) {
 }
 
 async function draw(id, traces, layout) {
-  await startPlotly();
   const chart = $(id);
+  const size = { width: chart.clientWidth, height: chart.clientHeight }; // It may be hidden after the wait.
+  await startPlotly();
   const look = {
     font: { family: colour("sans"), size: 11.5, color: colour("muted") },
     paper_bgcolor: "transparent",
@@ -36,7 +37,6 @@ async function draw(id, traces, layout) {
     },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
   };
-  const size = { width: chart.clientWidth, height: chart.clientHeight };
   await Plotly.react(
     chart,
     traces,

@@ -56,7 +56,7 @@ function table(columns, rows, classOf) {
 /** On a narrow screen a row wraps, and each cell carries its column's title. */
 function labelCells(table) {
   let titles = [];
-  for (const row of table.rows) {
+  for (const row of table.querySelectorAll("tr")) {
     if (row.parentNode.tagName === "THEAD") titles = [...row.cells].map((cell) => cell.textContent);
     else titles.forEach((title, column) => (row.cells[column].dataset.label = title));
   }

@@ -10,7 +10,7 @@ const FIRST_ROWS = 25;
 const view = { width: innerWidth };
 
 const watcher = new IntersectionObserver((entries) => {
-  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting && entry.target.clientWidth)) {
     watcher.unobserve(target);
     CHARTS[target.id.replace("-chart", "")]();
   }

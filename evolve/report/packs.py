@@ -26,6 +26,7 @@ from .history import History
 PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 4_000_000  # Packed. Base64 adds a third.
 COLOURED_LINES = 4_000  # Distinct ones, in about a second. Later ones stay plain.
 COLOURING_SECONDS = 2.0  # Pygments takes a hundred times as long over some lines as over others.
+LONG_PROGRAM = 5_000  # Lines. A longer program is searched for techniques whole, which is then quicker.
 ANY_TECHNIQUE = re.compile("|".join(features.PATTERNS.values()))  # A quick first sieve.
 
 
@@ -47,6 +48,7 @@ class Lines:
     def __init__(self) -> None:
         self.numbers: dict[tuple[str, str], int] = {}
         self.colouring_seconds = 0.0
+        self.searched: set[int] = set()
         self.techniques: dict[int, list[str]] = {}
         self.new: list[list[highlight.Span]] = []
 
@@ -63,11 +65,17 @@ class Lines:
             self.colouring_seconds += time.thread_time() - started
         else:
             self.new.append([("", line)])
-        if ANY_TECHNIQUE.search(line[: highlight.LONGEST]) and (found := features.techniques(line)):
-            self.techniques[number] = [technique.name for technique in found]
         return number
 
-    def techniques_in(self, program: list[int]) -> dict[str, int]:
+    def techniques_in(self, source: str, program: list[int]) -> dict[str, int]:
+        """Each with the first line that shows it. `program` is what `number` made of `source`."""
+        if len(program) > LONG_PROGRAM:
+            return {technique.name: technique.line for technique in features.techniques(source)}
+        if not self.searched.issuperset(program):
+            for number, text in zip(program, source.split("\n"), strict=False):
+                if number not in self.searched and ANY_TECHNIQUE.search(text[: highlight.LONGEST]):
+                    self.techniques[number] = [technique.name for technique in features.techniques(text)]
+                self.searched.add(number)
         found: dict[str, int] = {}
         for line, number in enumerate(program, 1):
             if number in self.techniques:
@@ -80,9 +88,13 @@ def programs(run: History, candidates: Sequence[Candidate]) -> Iterator[Json]:
     lines = Lines()
 
     @functools.cache
-    def read(id: str) -> tuple[list[int], bool]:
+    def read(id: str) -> tuple[list[int], Json]:
         text = run.archive.source(run.by_id[id])
-        return lines.number(text), text.endswith("\n")
+        numbers = lines.number(text)
+        return numbers, {
+            "techniques": lines.techniques_in(text, numbers),
+            "endsInNewline": text.endswith("\n"),
+        }
 
     for candidate in candidates:
         record: Json = {
@@ -95,9 +107,8 @@ def programs(run: History, candidates: Sequence[Candidate]) -> Iterator[Json]:
         }
         if candidate.digest:
             try:
-                source, record["endsInNewline"] = read(candidate.id)
-                record["source"] = source
-                record["techniques"] = lines.techniques_in(source)
+                source, facts = read(candidate.id)
+                record |= {"source": source, **facts}
                 if len(run.line) > 2 and candidate.id == run.line[-1].id:
                     record["seedDiff"] = diffs.hunks(read(run.line[0].id)[0], source)
                 if candidate.parent:
