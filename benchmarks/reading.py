@@ -34,7 +34,8 @@ def flood(unit: str, before: str = "", after: str = "", size: int = SIZE) -> str
 
 
 def padded(code: str) -> str:
-    return flood("x", code + "\n# ")
+    """Filled up with a string, of the lines over which the search for techniques is slowest."""
+    return flood("a b " * 120 + "\n", code + '\n"""', '"""')
 
 
 def edit(search: str, replace: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import zlib
@@ -259,16 +260,13 @@ class Archive:
 
     def _reread_knobs(self) -> None:
         """An older run found its knobs by a pattern, which missed some and took others from strings."""
-        firsts = (
-            "WHERE number IN (SELECT min(number) FROM candidates GROUP BY structure) AND structure NOT NULL"
-        )
-        for first in self.store.select(Candidate, firsts):
-            knobs = program.knobs(self.source(first))
-            if knobs.keys() == first.knobs.keys():
-                continue
-            for variant in self.store.select(Candidate, "WHERE structure = ?", first.structure):
-                self.store.save(
-                    replace(variant, knobs_json=json.dumps(program.settings(self.source(variant))))
-                )
-            untried = "UPDATE structures SET untried = max(0, ? - tried) WHERE id = ?"
-            self.store.execute(untried, grid_size(knobs), first.structure)
+        tunable = "SELECT min(number) FROM candidates WHERE status IN ('ok', 'queued', 'infra_error')"
+        for first in self.store.select(Candidate, f"WHERE number IN ({tunable} GROUP BY structure)"):
+            with contextlib.suppress(UsageError):  # A lost program is reported when it is needed.
+                if (knobs := program.knobs(self.source(first))).keys() == first.knobs.keys():
+                    continue
+                for variant in self.store.select(Candidate, "WHERE structure = ?", first.structure):
+                    settings = program.settings(self.source(variant))
+                    self.store.save(replace(variant, knobs_json=json.dumps(settings)))
+                untried = "UPDATE structures SET untried = max(0, ? - tried) WHERE id = ?"
+                self.store.execute(untried, grid_size(knobs), first.structure)

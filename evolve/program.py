@@ -112,9 +112,10 @@ def _reading(source: str) -> _Reading:
         with warnings.catch_warnings(action="ignore"):
             comments, tree = _comments(source), ast.parse(source)
             declared = find(tree, io.StringIO(source, newline=None).readlines(), comments)
-        choices, values = repr(declared.written), set(declared.expressions.values())
-        whole = digest(_outline(tree) + choices)
-        return _Reading(declared, whole, digest(_outline(tree, values) + choices) if values else whole)
+        pieces = [*_outline(tree, set(declared.expressions.values())), repr(declared.written)]
+        whole = (piece if isinstance(piece, str) else "".join(map(str, _outline(piece))) for piece in pieces)
+        blanked = (piece if isinstance(piece, str) else "''" for piece in pieces)
+        return _Reading(declared, digest("".join(whole)), digest("".join(blanked)))
     except _TooLong:
         if comment := KNOB_COMMENT.search(source):
             declared.faults[source.count("\n", 0, comment.start()) + 1] = (
@@ -164,9 +165,12 @@ def _f_string_cost(text: str) -> int:
     return len(text) // 3 + fields * (2 + len(text) // 5000) if "{" in text else 0
 
 
-def _outline(tree: ast.Module, blanked: Collection[ast.expr] = ()) -> str:
-    """As `ast.dump`, less the empty fields that each Python adds to, since a run moves between machines."""
-    pieces: list[str] = []
+def _outline(tree: ast.AST, kept: Collection[ast.AST] = ()) -> list[str | ast.AST]:
+    """As `ast.dump`, less the empty fields that each Python adds to, since a run moves between machines.
+
+    It comes in pieces of text, among which the `kept` nodes stand as they are.
+    """
+    pieces: list[str | ast.AST] = []
 
     def write(node: object) -> None:
         if isinstance(node, list):
@@ -177,8 +181,8 @@ def _outline(tree: ast.Module, blanked: Collection[ast.expr] = ()) -> str:
             pieces.append("]")
         elif not isinstance(node, ast.AST):
             pieces.append(ascii(node))
-        elif node in blanked:
-            pieces.append("''")
+        elif node in kept:
+            pieces.append(node)
         elif isinstance(node, ast.Constant):
             pieces.append(ascii(node.value))
         else:
@@ -192,4 +196,4 @@ def _outline(tree: ast.Module, blanked: Collection[ast.expr] = ()) -> str:
             pieces.append(")")
 
     write(tree)
-    return "".join(pieces)
+    return pieces

@@ -131,7 +131,7 @@ def test_a_failed_transaction_leaves_nothing(archive):
 def test_a_full_disk_is_a_clear_error_and_the_archive_still_opens(archive):
     kept = archive.add("a = 1", "seed", "")
     archive.store.execute(f"PRAGMA max_page_count = {archive.store.value('PRAGMA page_count')}")
-    with pytest.raises(UsageError, match=r"full.*free some space"):
+    with pytest.raises(UsageError, match=r"full.*[Ff]ree some space"):
         archive.add("a = 2", "seed", "x" * 100_000)
     assert Store(archive.store.folder).rows("SELECT id FROM candidates") == [(kept.id,)]
 
