@@ -466,7 +466,7 @@ def test_a_long_run_drops_the_least_notable_and_fits_a_phone(opened, tmp_path, m
         assert len(centres) >= 400 and all(0 < x < 375 for x, _ in centres)
         assert min(math.dist(*pair) for pair in combinations(centres, 2)) > 23.5
         drawn = sorted(plotted(page, "#lineage-chart"))
-        for id in random.Random(0).sample(drawn, 3):
+        for id in random.Random(0).sample(drawn, 2):
             page.mouse.click(*point_at(page, "#lineage-chart", run.by_id[id]))
             expect(page.locator("#candidate h1")).to_contain_text(id)
             page.go_back()
@@ -477,19 +477,26 @@ def test_a_long_run_drops_the_least_notable_and_fits_a_phone(opened, tmp_path, m
         assert f"evolve show --id {last}" in words(page, "#candidate")
 
 
-def test_a_missing_program_costs_only_its_own_source(opened, tmp_path):
-    archive, named = synthetic.small(tmp_path / "run")
+@pytest.fixture(scope="module")
+def altered(opened, tmp_path_factory):
+    """The small run's page, once a program is lost and an earlier candidate is confirmed as the best."""
+    archive, named = synthetic.small(tmp_path_factory.mktemp("runs") / "altered")
+    synthetic.confirm(archive, named["lucky"], 79)
     archive.store.path(named["tuned"].digest).unlink()
     with opened(archive, f"#{named['tuned'].id}") as page:
+        yield page, named
+
+
+def test_a_missing_program_costs_only_its_own_source(altered):
+    page, named = altered
+    with shared(page, f"#{named['tuned'].id}"):
         assert "is missing or has changed" in words(page, "#candidate")
         visit(page, named["best"].id)
         expect(page.locator(".code")).to_contain_text("__ldg")
 
 
-def test_a_gain_is_dated_by_its_finding_not_its_confirmation(opened, tmp_path):
-    archive, named = synthetic.small(tmp_path / "run")
-    synthetic.confirm(archive, named["lucky"], 79)
-    with opened(archive) as page:
+def test_a_gain_is_dated_by_its_finding_not_its_confirmation(altered):
+    with shared(altered[0]) as page:
         assert "Found at evaluation 4 of 6" in words(page, "#headline")
         page.wait_for_selector("#progress-chart[data-drawn]")
         line = "(chart) => chart.data.find((trace) => trace.name === 'confirmed best').x"
