@@ -64,7 +64,7 @@ def contents() -> Iterator[tuple[str, str]]:
     yield "knobs in a string", flood("// knob: 1, 2, 4, 8, 16\n", '"""', '"""')
     yield "escapes in a string", flood("\\n", '"', '"')
     yield "fields in an f-string", flood("{a}", 'f"', '"')
-    yield "densest f-string parsed", padded('f"{' + "a," * (TOKENS * 14 // 10) + '}"')
+    yield "densest f-string parsed", padded('f"{' + "a," * (TOKENS // 2 - 20) + '}"')
     yield "most fields parsed", padded('f"' + "{a}" * (TOKENS // 8) + '"')
     yield "most statements parsed", padded("a\n" * (TOKENS // 2))
     yield "most operators parsed", padded(("-" * 98 + "a\n") * (TOKENS // 100))

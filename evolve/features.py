@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .evaluator.protocol import Result
 from .program import MAX_LINES
 
-MAX_CHARACTERS = 400_000  # Every pattern reads all of these.
+MAX_CHARACTERS = 200_000  # Every pattern reads all of these.
 AXES = ("language", "launches", "strategy", "loads", "registers")
 PATTERNS = {
     "Triton": r"@(triton|gluon)\.jit|@jit\b",

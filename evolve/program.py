@@ -162,7 +162,8 @@ def _simplified(source: str) -> str:
 def _f_string_cost(text: str) -> int:
     """In tokens. Python 3.11 makes one token of an f-string, and scans it from its start for each field."""
     fields = text.replace("{{", "").count("{")
-    return len(text) // 3 + fields * (2 + len(text) // 5000) if "{" in text else 0
+    words = re.subn(r"\w+|\S", "", text, count=MAX_TOKENS)[1]
+    return words + fields * (2 + len(text) // 5000) if "{" in text else 0
 
 
 def _outline(tree: ast.AST, kept: Collection[ast.AST] = ()) -> list[str | ast.AST]:
