@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class Endpoint:
     """`answer` gets each prompt, in a thread for each connection, once its request is in `requests`."""
 
     def __init__(
-        self, answer: Callable[[str], str | Raw], models: Sequence[str] | Raw = ("scripted",)
+        self, answer: Callable[[str], str | Raw], models: Sequence[str | dict[str, Any]] | Raw = ("scripted",)
     ) -> None:
         self.answer, self.models = answer, models
         self.requests: list[Request] = []
+        self.targets: list[str] = []  # The path and query of every request, listings included.
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.endpoint = self
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
@@ -76,7 +78,8 @@ class Endpoint:
     def _list(self) -> Raw:
         if isinstance(self.models, Raw):
             return self.models
-        return Raw(200, {"object": "list", "data": [{"id": name, "object": "model"} for name in self.models]})
+        entries = [{"id": model} if isinstance(model, str) else model for model in self.models]
+        return Raw(200, {"object": "list", "data": [{"object": "model", **entry} for entry in entries]})
 
 
 class _Server(ThreadingHTTPServer):
@@ -96,17 +99,21 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        self._send(self.server.endpoint._list() if self.path == "/v1/models" else self.NOT_FOUND)
+        self._send(self.server.endpoint._list() if self._route() == "/v1/models" else self.NOT_FOUND)
 
     def do_POST(self) -> None:
         request = Request(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         request.headers = {name.lower(): value for name, value in self.headers.items()}
         if self.server.closed:  # A connection that was kept alive outlives the listening socket.
             self._send(HANG_UP)
-        elif self.path == "/v1/chat/completions":
+        elif self._route() == "/v1/chat/completions":
             self._send(self.server.endpoint._complete(request))
         else:
             self._send(self.NOT_FOUND)
+
+    def _route(self) -> str:
+        self.server.endpoint.targets.append(self.path)
+        return urlsplit(self.path).path
 
     def _send(self, raw: Raw) -> None:
         if raw is HANG_UP:

@@ -12,6 +12,8 @@ from endpoint import HANG_UP, Endpoint, Raw, completion
 
 from evolve.evaluator.protocol import UsageError
 from evolve.proposers.client import Client, Declined, Down, Refused, Reply, TooLong
+from evolve.proposers.defaults import PREFERRED, NoModel, default_models
+from evolve.proposers.faults import ModelRefused
 from evolve.proposers.prices import list_price
 
 KEY = "sk-test-0123456789abcdef"
@@ -67,7 +69,7 @@ FAULTS = {
         "OPENAI_API_KEY",
     ),
     "OpenAI quota": (error(429, "You exceeded your quota", code="insufficient_quota"), Refused, "no credit"),
-    "OpenAI model": (error(404, "It does not exist", code="model_not_found"), Refused, "Check --model"),
+    "OpenAI model": (error(404, "It does not exist", code="model_not_found"), ModelRefused, "Check --model"),
     "OpenAI region": (error(403, "Country not supported"), Refused, "from this network"),
     "OpenAI rate": (error(429, "Rate limit reached", code="rate_limit_exceeded"), Down, "Rate limit"),
     "OpenAI context": (error(400, "Too many", code="context_length_exceeded"), TooLong, "Too many"),
@@ -81,16 +83,20 @@ FAULTS = {
     "Gemini rate": (gemini(429, "You exceeded your current quota, check billing. limit: 5"), Down, "quota"),
     "Gemini free tier": (gemini(429, "Quota exceeded, limit: 0, model: pro"), Refused, "no credit"),
     "OpenRouter credit": (error(402, "Needs more credits, or fewer max_tokens"), Refused, "no credit"),
-    "OpenRouter model": (error(400, "x/y is not a valid model ID"), Refused, "Check --model"),
-    "OpenRouter route": (error(404, "No endpoints found for x/y."), Refused, "Check --model"),
+    "OpenRouter model": (error(400, "x/y is not a valid model ID"), ModelRefused, "Check --model"),
+    "OpenRouter route": (error(404, "No endpoints found for x/y."), ModelRefused, "Check --model"),
     "OpenRouter moderation": (error(403, "It requires moderation", code=403), Declined, "moderation"),
     "OpenRouter 200, key": (error(200, "No auth", code=401), Refused, "OPENAI_API_KEY"),
     "OpenRouter 200, credit": (error(200, "Spent", code=402), Refused, "no credit"),
     "OpenRouter 200, rate": (error(200, "Slow down", code=429), Down, "429: Slow down"),
     "OpenRouter 200, context": (error(200, "No", code="context_length_exceeded"), TooLong, "No"),
     "OpenRouter 200, midway": (completion("half a", "error"), Down, "502"),
-    "vLLM model": (Raw(404, {"message": "The model `m` does not exist."}), Refused, "Check --model"),
-    "Ollama model": (Raw(404, {"error": 'model "m" not found, try pulling it'}), Refused, "Check --model"),
+    "vLLM model": (Raw(404, {"message": "The model `m` does not exist."}), ModelRefused, "Check --model"),
+    "Ollama model": (
+        Raw(404, {"error": 'model "m" not found, try pulling it'}),
+        ModelRefused,
+        "Check --model",
+    ),
     **{f"status {s}": (error(s, "Later"), Down, f"{s}: Later") for s in (408, 500, 502, 503, 504)},
     "proxy's page": (Raw(502, "<html>\n" + "Bad gateway " * 9999), Down, "Bad gateway"),
     "proxy's limit": (Raw(413, "<html>"), TooLong, "413"),
@@ -103,6 +109,25 @@ FAULTS = {
     "hang-up": (HANG_UP, Down, "No reply from"),
     "filtered": (completion("half a", "content_filter"), Declined, "content_filter"),
     "refusal": (Raw(200, {"choices": [{"message": {"refusal": "I will not"}}]}), Declined, "I will not"),
+    "OpenAI spend limit": (error(429, "No", code="project_spend_limit_exceeded"), Refused, "no credit"),
+    "OpenAI shutdown": (error(400, "The model `gpt-5` has been deprecated"), ModelRefused, "deprecated"),
+    "OpenAI access": (error(403, "Project p has no access", code="model_not_found"), ModelRefused, "access"),
+    "OpenAI out of tokens": (error(400, "max_tokens or model output limit was reached"), Declined, "limit"),
+    "OpenAI effort": (error(400, "No 'hgih'", param="reasoning_effort"), Refused, "--reasoning-effort"),
+    "Azure deployment": (error(404, "No such", code="DeploymentNotFound"), ModelRefused, "Check --model"),
+    "Azure filter": (error(400, "Ask the model less", code="content_filter"), Declined, "less"),
+    "OpenRouter reserved credit": (
+        error(402, "Wait", metadata={"limit_source": "openrouter_in_flight_budget"}),
+        Down,
+        "402: Wait",
+    ),
+    "OpenRouter 402 with a wait": (error(402, "Wait", {"Retry-After": "2"}), Down, "402: Wait"),
+    "OpenRouter budget": (
+        error(403, "Over the guardrail", metadata={"limit_source": "openrouter_guardrail_budget"}),
+        Refused,
+        "no credit",
+    ),
+    "unknown, in plain text": (Raw(400, "Odd"), Declined, "Odd"),
     "unknown": (error(400, "Odd"), Declined, "Odd"),
 }
 
@@ -116,7 +141,7 @@ def test_a_fault_is_told_by_its_kind_in_a_line_or_two_with_no_second_try(name):
     assert len(lines) <= 2
     assert all(line.isprintable() and len(line) < 500 for line in lines)
     assert len(endpoint.requests) == 1
-    assert isinstance(fault.value, UsageError) == (kind is Refused)
+    assert isinstance(fault.value, UsageError) == issubclass(kind, Refused)
 
 
 @pytest.mark.parametrize(
@@ -188,15 +213,15 @@ def test_a_reasoning_model_is_asked_its_way_from_then_on_and_others_as_before():
     with strict(objection) as endpoint:
         client = Client(endpoint.url, KEY, temperature=0.7)
         assert [client.complete(model, "p").text for model in ("o3", "o3", "llama")] == ["fine"] * 3
-    usual, its_way = {"max_tokens": 16000, "temperature": 0.7}, {"max_completion_tokens": 16000}
+    usual, its_way = {"max_tokens": 64000, "temperature": 0.7}, {"max_completion_tokens": 64000}
     assert parameters(endpoint) == [usual, its_way | {"temperature": 0.7}, its_way, its_way, usual]
 
 
 @pytest.mark.parametrize(
     "words",
     [
-        "max_tokens is too large: 16000. This model supports at most 4096 completion tokens",
-        "max_tokens: 16000 > 4096, which is the maximum allowed number of output tokens for opus-20240229",
+        "max_tokens is too large: 64000. This model supports at most 4096 completion tokens",
+        "max_tokens: 64000 > 4096, which is the maximum allowed number of output tokens for opus-20240229",
         "<400> Invalid max_tokens value, the valid range of max_tokens is [1, 4096]",
     ],
 )
@@ -204,7 +229,7 @@ def test_a_model_with_a_lower_limit_gets_that_limit(words):
     with strict(lambda sent: sent["max_tokens"] > 4096 and error(400, words)) as endpoint:
         client = Client(endpoint.url, KEY)
         assert [client.complete("m", "p").text for _ in range(2)] == ["fine"] * 2
-    assert [sent["max_tokens"] for sent in endpoint.requests] == [16000, 4096, 4096]
+    assert [sent["max_tokens"] for sent in endpoint.requests] == [64000, 4096, 4096]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +241,7 @@ def test_a_model_with_a_lower_limit_gets_that_limit(words):
     ],
 )
 @pytest.mark.parametrize(
-    ("window", "limits"), [(20000, [16000, None, None, 16000]), (8192, [16000, *[None] * 3])]
+    ("window", "limits"), [(68000, [64000, None, None, 64000]), (8192, [64000, *[None] * 3])]
 )
 def test_a_limit_that_overflows_the_context_gives_way_and_a_prompt_that_does_is_too_long(
     words, window, limits
@@ -232,7 +257,7 @@ def test_a_limit_that_overflows_the_context_gives_way_and_a_prompt_that_does_is_
         assert [client.complete("m", "p" * n).text for n in (5000, 6000, 10)] == ["fine"] * 3
         assert [sent.get("max_tokens") for sent in endpoint.requests] == limits
         with pytest.raises(TooLong, match="maximum context length"):
-            client.complete("m", "p" * 30000)
+            client.complete("m", "p" * 90000)
 
 
 def test_an_endpoint_that_objects_to_everything_is_not_asked_forever_and_teaches_nothing():
@@ -244,7 +269,7 @@ def test_an_endpoint_that_objects_to_everything_is_not_asked_forever_and_teaches
         with pytest.raises(Declined):
             client.complete("m", "bad")
         client.complete("m", "good")
-    assert parameters(endpoint)[3:] == [{}, {"max_tokens": 16000, "temperature": 1}]
+    assert parameters(endpoint)[3:] == [{}, {"max_tokens": 64000, "temperature": 1}]
 
 
 def test_a_limit_that_is_never_low_enough_is_given_up():
@@ -299,6 +324,7 @@ def test_known_prices():
         return list_price(model, 1, 1) is not None
 
     assert all(map(known_price, ["gpt-4o", "claude-sonnet-4-5", "models/gemini-2.5-pro", "openai/gpt-4o"]))
+    assert known_price(PREFERRED[0])
     assert not any(map(known_price, ["scripted", "", "a/b", "deepseek-r1:8b"]))
 
 
@@ -333,9 +359,20 @@ def test_a_key_that_cannot_be_sent_and_a_password_in_the_url_are_not_shown():
     [
         (["a", "b"], ["a", "b"]),
         ([], []),
-        (Raw(404), []),
-        (Raw(200, "<html>"), []),
-        (Raw(200, {"data": None}), []),
+        (Raw(404), None),
+        (Raw(200, "<html>"), None),
+        (Raw(200, {"data": None}), None),
+        (error(401, "Missing scopes: api.model.read"), None),
+        (
+            [
+                {"id": "gone", "shutdown_date": "2020-01-01"},
+                {"id": "expired", "expiration_date": "2020-01-01"},
+                {"id": "going", "shutdown_date": "2999-01-01"},
+                {"id": "staying", "shutdown_date": None},
+                {"id": "odd", "shutdown_date": ["soon"]},
+            ],
+            ["going", "staying", "odd"],
+        ),
     ],
 )
 def test_the_models_that_an_endpoint_lists(models, names):
@@ -346,6 +383,94 @@ def test_the_models_that_an_endpoint_lists(models, names):
 def test_listing_models_with_a_bad_key_is_refused():
     with Endpoint(str, error(401, "No")) as endpoint, pytest.raises(Refused, match="OPENAI_API_KEY"):
         Client(endpoint.url, KEY).models()
+
+
+GONE = {"id": "gpt-5-mini", "shutdown_date": "2020-01-01"}
+
+
+@pytest.mark.parametrize(
+    ("listed", "chosen"),
+    [
+        (
+            ["whisper-1", GONE, "gpt-6-luna", "gpt-6.3-astra", "gpt-6.1-terra"],
+            ["gpt-6.1-terra", "gpt-6-luna"],
+        ),
+        ([GONE | {"id": "gpt-6.1-terra"}, "gpt-6-luna", "gpt-6.3-astra"], ["gpt-6-luna"]),
+        (["openai/gpt-6.1-terra:batch", "openai/gpt-6.1-terra", "x/y"], ["openai/gpt-6.1-terra"]),
+        (["/srv/embedded/llama"], ["/srv/embedded/llama"]),
+        (["nomic-embed-text", "qwen3:8b"], ["qwen3:8b"]),
+        (Raw(404), list(PREFERRED)),
+    ],
+)
+def test_the_default_models_come_from_the_endpoints_list(listed, chosen):
+    with Endpoint(str, listed) as endpoint:
+        assert default_models(Client(endpoint.url, KEY)) == chosen
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        ([], "no usable model"),
+        ([GONE], "no usable model"),
+        ([GONE, "text-embedding-3-small", "tts-1", "gpt-image-2", "gpt-audio"], "no usable model"),
+        (["llama", "qwen"], "--model: it has llama, qwen"),
+    ],
+)
+def test_a_list_with_no_default_model(listed, words):
+    with Endpoint(str, listed) as endpoint, pytest.raises(NoModel, match=words):
+        default_models(Client(endpoint.url, KEY))
+
+
+def test_the_query_of_a_url_goes_with_every_request():
+    query = "?api-version=2025-04-01-preview&sig=a%2Fb"
+    with Endpoint(str.upper) as endpoint:
+        client = Client(f"{endpoint.url}/chat/completions{query}", KEY)
+        assert (client.models(), client.complete("m", "p").text) == (["scripted"], "P")
+    assert endpoint.targets == [f"/v1/models{query}", f"/v1/chat/completions{query}"]
+    assert endpoint.requests[0].headers["api-key"] == KEY and client.name.endswith("/completions")
+
+
+def test_a_reasoning_effort_is_sent_and_is_dropped_with_a_warning_where_it_is_unknown(caplog):
+    def objection(sent):
+        unknown = sent["model"] == "plain" and "reasoning_effort" in sent
+        return unknown and error(400, "No", code="unsupported_parameter", param="reasoning_effort")
+
+    with strict(objection) as endpoint:
+        client = Client(endpoint.url, KEY, reasoning_effort="high")
+        for model in ("thinker", "plain", "plain"):
+            client.complete(model, "p")
+    assert [sent.get("reasoning_effort") for sent in endpoint.requests] == ["high", "high", None, None]
+    assert caplog.text.count("plain takes no --reasoning-effort") == 1
+    assert float(endpoint.requests[0].headers["x-stainless-read-timeout"]) == 3600
+
+
+@pytest.mark.parametrize(
+    ("refusal", "limit"),
+    [
+        (error(402, "Use fewer max_tokens. You requested up to 64000, but can only afford 20000."), 20000),
+        (error(429, "Request too large: Limit 30000. The input or output tokens must be reduced."), None),
+    ],
+)
+def test_the_reply_limit_gives_way_to_a_small_balance_or_rate_limit(refusal, limit):
+    with strict(lambda sent: sent.get("max_tokens", 0) > 20000 and refusal) as endpoint:
+        assert Client(endpoint.url, KEY).complete("m", "p").text == "fine"
+    assert [sent.get("max_tokens") for sent in endpoint.requests] == [64000, limit]
+
+
+@pytest.mark.parametrize(
+    ("usage", "upstream", "dollars"),
+    [
+        ({"cost": 0.25, "is_byok": True}, 5, 5.25),
+        ({"cost": 0, "is_byok": True}, 5, 5),
+        ({"cost": 0.25}, 5, 5.25),
+        ({"cost": 5, "is_byok": False}, 5, 5),
+        ({"cost": 5}, 5, 5),
+        ({"cost": 5}, None, 5),
+    ],
+)
+def test_openrouters_upstream_cost_is_counted_once(usage, upstream, dollars):
+    usage = USAGE | usage | {"cost_details": {"upstream_inference_cost": upstream}}
+    assert ask(completion("r", usage=usage)).cost == dollars
 
 
 def test_requests_run_side_by_side():

@@ -81,7 +81,7 @@ def propose(
 ) -> None:
     """Queue a model's proposals without evaluating them.
 
-    Example: evolve propose -n 20 --model gpt-5-mini
+    Example: evolve propose -n 20 --model gpt-6.1-terra
     """
     from ..run import Run
 

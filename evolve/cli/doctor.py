@@ -17,10 +17,13 @@ from .options import MODELS, RAY, TARGET
 
 if TYPE_CHECKING:
     from ..executors import Executor
+    from ..proposers.client import Client
     from ..settings import Settings
 
 Finding = tuple[str, str, str]  # "ok", "note" or "FAIL"; the part; what was found.
 NEEDED = ("torch", "numpy", "openai", "optuna", "jinja2", "kernelguard", "nvidia-ml-py")
+MODEL_OPTIONS = ("model", "base_url", "reasoning_effort", "config")
+REPLY_TOKENS, REPLY_SECONDS = 4096, 300  # Room to reason before a reply of one word.
 FOR_GPU = ("triton", "cuda-bindings")
 TOOLS = {
     "cc": "Triton's launchers and the C seed",
@@ -30,11 +33,11 @@ TOOLS = {
 }
 
 
-@options.taking({"gpu": TARGET["gpu"]}, RAY, {name: MODELS[name] for name in ("model", "base_url", "config")})
+@options.taking({"gpu": TARGET["gpu"]}, RAY, {name: MODELS[name] for name in MODEL_OPTIONS})
 def doctor(**given: Any) -> None:
     """Say what is installed, which card is here, how strong the sandbox is, and whether the model answers.
 
-    Example: evolve doctor --model gpt-5-mini
+    Example: evolve doctor --model gpt-6.1-terra
     """
     from ..evaluator import device
     from ..executors import placing
@@ -107,15 +110,43 @@ def _kernels(executor: Executor) -> Iterator[Finding]:
 
 
 def _models(settings: Settings) -> Iterator[Finding]:
-    from ..proposers import client, llm
+    from ..proposers import faults, llm
 
     if not llm.available(settings):
         yield "note", "model", "no OPENAI_API_KEY and no --base-url, so the tuner would search alone"
         return
-    try:
-        endpoint = llm.connect(replace(settings, max_reply_tokens=16), timeout=60)
-        for model in llm.models(settings):
-            endpoint.complete(model, "Reply with one word.")
-            yield "ok", "model", f"{model} answers"
-    except (UsageError, client.Down, client.TooLong, client.Declined) as error:
-        yield "FAIL", "model", str(error)
+    limit = settings.max_reply_tokens or REPLY_TOKENS
+    client = llm.connect(replace(settings, max_reply_tokens=limit), REPLY_SECONDS)
+    for model in settings.model or [None]:
+        try:
+            yield from [_ask(client, model)] if model else _ask_default(client)
+        except (UsageError, faults.Down, faults.TooLong, faults.Declined) as error:
+            yield "FAIL", "model", str(error)
+
+
+def _ask_default(client: Client) -> Iterator[Finding]:
+    """Tries the default models in the order that a run does."""
+    from ..proposers import defaults, faults
+
+    models = defaults.default_models(client)
+    for model in models:
+        try:
+            yield _ask(client, model)
+            return
+        except faults.ModelRefused as refusal:
+            if model == models[-1]:
+                raise defaults.none_left(refusal) from None
+            yield "note", "model", f"{model} cannot be used: {str(refusal).splitlines()[0]}"
+
+
+def _ask(client: Client, model: str) -> Finding:
+    reply = client.complete(model, "Reply with one word.")
+    if reply.text.strip():
+        return "ok", "model", f"{model} answers"
+    if reply.cut_short:
+        return (
+            "note",
+            "model",
+            f"{model} answers, but was still reasoning after {reply.output_tokens:,} tokens",
+        )
+    return "FAIL", "model", f"{model} gave an empty reply. Change --model."

@@ -20,8 +20,12 @@ def keep(study: Study, ticket_id: str, reply: Reply) -> None:
     with study.store.transaction():
         if study.store.value("SELECT reply IS NULL FROM tickets WHERE id = ?", ticket_id):
             study.tell(ticket_id, reply.text, "llm", reply.cut_short)
-            study.charge(ticket_id, reply.model, reply.input_tokens, reply.output_tokens, reply.cost)
+            charge(study, ticket_id, reply)
         study.store.unstash(REPLY + ticket_id)
+
+
+def charge(study: Study, ticket_id: str, reply: Reply) -> None:
+    study.charge(ticket_id, reply.model, reply.input_tokens, reply.output_tokens, reply.cost)
 
 
 def recover(study: Study) -> None:

@@ -8,7 +8,10 @@ import os
 import random
 import threading
 import time
+from collections.abc import Collection
 from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
 
 from ..evaluator.protocol import UsageError
 from ..records import Ticket
@@ -16,10 +19,16 @@ from ..settings import Settings
 from ..study import Spending, Study, spending
 from ..threads import spawn
 from . import bandit, inbox
-from .client import Client, Declined, Down, Reply, TooLong
+from .client import REPLY_SECONDS, Client, Filtered, Reply
+from .defaults import NoModel, default_models, none_left
+from .faults import Declined, Down, ModelRefused, Refused, TooLong
+from .waste import Waste
 
-DEFAULT_MODEL = "gpt-5-mini"
+__all__ = ["Llm", "NoModel", "available", "connect"]
+
 TRIES, LONGEST_WAIT = 5, 300  # With nothing else to do, a run waits out so many pauses, of so many seconds.
+HEAD_START = 1.0  # Seconds. A refusal comes sooner than this, so a request that lasts was probably accepted.
+MORE_ROOM = "Raise --max-reply-tokens, or lower --reasoning-effort."
 log = logging.getLogger("evolve")
 
 
@@ -27,21 +36,25 @@ def available(settings: Settings) -> bool:
     return bool(settings.base_url or os.getenv("OPENAI_API_KEY", "").strip())
 
 
-def connect(settings: Settings, timeout: float = 600) -> Client:
+def connect(settings: Settings, timeout: float = REPLY_SECONDS) -> Client:
     if not available(settings):
         raise UsageError("The LLM needs a key or an endpoint. Set OPENAI_API_KEY, or give --base-url.")
-    key = os.getenv("OPENAI_API_KEY", "").strip() or None
     return Client(
-        settings.base_url, key, settings.max_reply_tokens, settings.temperature, timeout, settings.price
+        settings.base_url,
+        os.getenv("OPENAI_API_KEY"),
+        settings.max_reply_tokens,
+        settings.temperature,
+        timeout,
+        settings.price,
+        settings.reasoning_effort,
     )
 
 
-def models(settings: Settings) -> tuple[str, ...]:
-    """Unless the user names one: a server's only model, or the default. Raises `Down`."""
-    if settings.model:
-        return settings.model
-    served = connect(settings, timeout=10).models() if settings.base_url else []
-    return (served[0] if len(served) == 1 else DEFAULT_MODEL,)
+@dataclass(frozen=True)
+class _Request:
+    ticket: Ticket
+    model: str
+    lean: bool  # Whether its prompt was shortened.
 
 
 class Llm:
@@ -51,47 +64,76 @@ class Llm:
         """Unless its proposals are being `evaluated`, it does not mind how long the queue is."""
         self.study, self.store, self.settings, self.evaluated = study, study.store, settings, evaluated
         self.client = connect(settings)
-        self.models: tuple[str, ...] = ()
+        self.models: tuple[str, ...] = ()  # Empty until the endpoint has listed its own.
+        self.fallbacks: list[str] = []  # The defaults to try if the one in use is refused.
+        self.listing: Future[list[str]] | None = None
         self.chance = random.Random(settings.random_seed)
         self.made = 0
         self.trouble: str | None = None
-        self.under_way: dict[Future[Reply], tuple[Ticket, str, bool]] = {}  # The model, and if it is lean.
-        self.again: list[tuple[Ticket, bool]] = []  # Those that found the endpoint down.
-        self.failures, self.paused_until, self.lean = 0, 0.0, False
+        self.requests: dict[Future[Reply], _Request] = {}
+        self.again: list[_Request] = []  # Those to send once more, which the endpoint did not take.
+        self.waste = Waste()
+        self.alone_since = math.inf  # When a request last started with no other under way.
+        self.failures, self.paused_until, self.lean, self.stopped = 0, 0.0, False, False
+        self.warned: set[str] = set()
         inbox.recover(study)
-        self._find_models()
-
-    def _find_models(self) -> bool:
         try:
-            self.models = models(self.settings)
+            self._use(list(settings.model) or default_models(self.client))
         except Down as fault:
             self._pause(fault)
-            return False
-        endpoint, cap = self.settings.to_json()["base_url"] or "OpenAI", self.settings.max_tokens_total
-        log.info(f"Asking {', '.join(self.models)} at {endpoint}, for at most {cap:,} tokens.")
-        return True
+
+    @property
+    def under_way(self) -> Collection[Future[Any]]:
+        return [*self.requests, self.listing] if self.listing else self.requests
 
     @property
     def stuck(self) -> bool:
-        return self.failures > 0
+        return self.stopped or self.failures > 0
 
     @property
     def will_return(self) -> bool:
-        return 0 < self.failures <= TRIES and self.paused_until < time.monotonic() + LONGEST_WAIT
+        soon = self.paused_until < time.monotonic() + LONGEST_WAIT
+        return not self.stopped and 0 < self.failures <= TRIES and soon
 
     def propose(self, hungry: bool) -> bool:
-        if time.monotonic() < self.paused_until or len(self.under_way) >= self._room():
+        if self.stopped or time.monotonic() < self.paused_until or len(self.under_way) >= self._room():
             return False
-        if not self.models and not self._find_models():
+        if not self.models:
+            self.listing = spawn(lambda: default_models(self.client))
             return False
-        ticket, lean = self.again.pop() if self.again else (self.study.ask(self.lean), self.lean)
+        earlier = self.again.pop() if self.again else None
+        ticket, lean = (earlier.ticket, earlier.lean) if earlier else (self.study.ask(self.lean), self.lean)
         model = bandit.choose(self.store, self.models, self.chance)
+        if not self.requests:
+            self.alone_since = time.monotonic()
         self.store.on_commit((kept := threading.Event()).set)
-        self.under_way[spawn(lambda: self._request(model, ticket, kept))] = ticket, model, lean
+        self.requests[spawn(lambda: self._send(model, ticket, kept))] = _Request(ticket, model, lean)
         self.made += 1
         return True
 
-    def _request(self, model: str, ticket: Ticket, kept: threading.Event) -> Reply:
+    def collect(self) -> None:
+        if self.listing and self.listing.done():
+            listing, self.listing = self.listing, None
+            self._receive_listing(listing)
+        fault = None
+        for future in [future for future in self.requests if future.done()]:
+            try:
+                self._receive(future, self.requests.pop(future))
+            except UsageError as error:  # The other replies have been paid for too.
+                fault = error
+        if fault:
+            self.stopped = True
+            raise fault
+        self._stop_if_wasteful()
+
+    def _use(self, models: list[str]) -> None:
+        """All the models that the user named, or else the first of these defaults."""
+        count = len(self.settings.model) or 1
+        self.models, self.fallbacks = tuple(models[:count]), models[count:]
+        cap = self.settings.max_tokens_total
+        log.info(f"Asking {', '.join(self.models)} at {self.client.name}, for at most {cap:,} tokens.")
+
+    def _send(self, model: str, ticket: Ticket, kept: threading.Event) -> Reply:
         """In a thread of its own. Nothing is paid for until the ticket is `kept`."""
         kept.wait()
         reply = self.client.complete(model, ticket.prompt)
@@ -100,52 +142,119 @@ class Llm:
 
     def _room(self) -> int:
         """How many requests may be under way. None while the queue is long: a later prompt knows more."""
-        settings, spent = self.settings, spending(self.study.archive)
-        room = 1 if self.failures else settings.concurrency
+        settings = self.settings
         queued = "SELECT count(*) FROM candidates WHERE status = 'queued' AND origin != 'tuner'"
         if self.evaluated and self.store.value(queued) > settings.concurrency:
             return 0
-        return min(room, _affordable(settings, spent))
+        room = 1 if self.failures or self._has_head_start() else settings.concurrency
+        return min(room, self.waste.room(), _affordable(settings, spending(self.study.archive)))
 
-    def collect(self) -> None:
-        fault = None
-        for request in [request for request in self.under_way if request.done()]:
-            ticket, model, lean = self.under_way.pop(request)
-            try:
-                self._receive(request, ticket, model, lean)
-            except UsageError as error:  # The other replies have been paid for too.
-                fault = error
-        if fault:
-            raise fault
+    def _has_head_start(self) -> bool:
+        """At the start and after a wasted request, one request goes a moment ahead of the rest."""
+        if self.waste.answering or len(self.requests) > 1:
+            return False
+        sent = self.client.last_sent
+        return sent < self.alone_since or time.monotonic() < sent + HEAD_START
 
-    def _receive(self, request: Future[Reply], ticket: Ticket, model: str, lean: bool) -> None:
+    def _receive_listing(self, listing: Future[list[str]]) -> None:
         try:
-            reply = request.result()
+            self._use(listing.result())
         except Down as fault:
-            self.made -= 1
-            self.again.append((ticket, lean))
             self._pause(fault)
+        except NoModel as fault:
+            self._do_without(fault)
+        else:
+            self._unpause()
+
+    def _receive(self, future: Future[Reply], request: _Request) -> None:
+        try:
+            reply = future.result()
+        except Down as fault:
+            self._send_again(request)
+            self._pause(fault)
+        except ModelRefused as fault:
+            if self.settings.model:
+                raise
+            self._send_again(request)
+            self._try_next_default(request.model, fault)
         except TooLong as fault:
             self.made -= 1
-            if lean:
-                raise UsageError(
-                    f"Even a short prompt does not fit {model}: {fault} Use a longer context."
-                ) from None
-            if not self.lean:
-                log.warning(f"The prompt does not fit {model}, so prompts now hold little but the parent.")
-            self.lean = True
+            self._shorten_prompts(request, fault)
         except Declined as fault:
-            self.study.give_up(ticket, model, f"the endpoint declined the request: {fault}")
+            self._record_refusal(request, fault)
         else:
-            self._keep(reply, ticket, model)
+            self._keep(reply, request.ticket)
 
-    def _keep(self, reply: Reply, ticket: Ticket, model: str) -> None:
-        if self.failures:
-            log.info("The endpoint answers again.")
-        self.failures, self.trouble = 0, None
+    def _send_again(self, request: _Request) -> None:
+        self.made -= 1
+        self.again.append(request)
+
+    def _try_next_default(self, refused: str, fault: ModelRefused) -> None:
+        if self.stopped or refused not in self.models:  # Another request found that out first.
+            return
+        self._unpause()
+        if self.fallbacks:
+            log.warning(f"{refused} cannot be used: {str(fault).splitlines()[0]}")
+            self._use(self.fallbacks)
+            self.waste = Waste()
+        else:
+            self._do_without(none_left(fault))
+
+    def _do_without(self, fault: NoModel) -> None:
+        self.stopped, self.trouble = True, None
+        if "llm" in self.settings.proposers or not self.evaluated:
+            raise fault
+        log.warning(f"{fault}\nThe tuner searches alone.")
+
+    def _shorten_prompts(self, request: _Request, fault: TooLong) -> None:
+        if request.lean:
+            raise UsageError(
+                f"Even a short prompt does not fit {request.model}: {fault} Use a longer context."
+            ) from None
+        self._warn_once(
+            f"The prompt does not fit {request.model}, so prompts now hold little but the parent."
+        )
+        self.lean = True
+
+    def _record_refusal(self, request: _Request, fault: Declined) -> None:
+        self._unpause()
+        with self.store.transaction():
+            self.study.give_up(request.ticket, request.model, f"the endpoint declined the request: {fault}")
+            if isinstance(fault, Filtered):
+                inbox.charge(self.study, request.ticket.id, fault.reply)
+        self._warn_once(f"A request to {request.model} was declined", f": {fault}")
+        remedy = "Check --model and its options, with `evolve doctor`."
+        lasting = Refused(f"Requests to {request.model} keep being refused: {fault}\n{remedy}")
+        self.waste.add(request.model, lasting, fault.attempts)
+
+    def _keep(self, reply: Reply, ticket: Ticket) -> None:
+        self._unpause()
         inbox.keep(self.study, ticket.id, reply)
+        model = reply.model
+        if reply.cut_short:
+            advice = f" cut short, at {reply.output_tokens:,} tokens. {MORE_ROOM}"
+            self._warn_once(f"A reply from {model} was", advice)
+            self.waste.add(model, UsageError(f"The replies from {model} keep being{advice}"))
+        elif not reply.text.strip():
+            self.waste.add(model, UsageError(f"The replies from {model} keep being empty. Change --model."))
+        else:
+            self.waste.clear(model)
         if reply.cost is None and self.settings.max_cost:
             raise UsageError(f"--max-cost needs the price of {model}, which is not known. Give --price.")
+
+    def _stop_if_wasteful(self) -> None:
+        """A lasting refusal ends the run. Useless replies end only the spending, and the tuner goes on."""
+        if self.stopped or self.requests or not (fault := self.waste.lasting()):
+            return
+        self.stopped, self.trouble = True, str(fault)
+        if isinstance(fault, Refused):
+            raise fault
+        log.warning(f"The LLM stops. {fault}")
+
+    def _warn_once(self, warning: str, detail: str = "") -> None:
+        if warning not in self.warned:
+            self.warned.add(warning)
+            log.warning(warning + detail)
 
     def _pause(self, fault: Down) -> None:
         now = time.monotonic()
@@ -156,6 +265,11 @@ class Llm:
         wait = min(60.0, 2.0 ** min(self.failures - 2, 6))
         self.paused_until = max(self.paused_until, now + max(wait, fault.retry_after or 0))
         self.trouble = f"The endpoint stays down: {str(fault).rstrip('.')}. Check it, and --base-url."
+
+    def _unpause(self) -> None:
+        if self.failures:
+            log.info("The endpoint answers again.")
+        self.failures, self.trouble = 0, None
 
 
 def _affordable(settings: Settings, spent: Spending) -> int:

@@ -1,6 +1,23 @@
-"""What a model's tokens cost, by the list prices that ship inside `genai-prices`. Nothing is fetched."""
+"""What a reply cost: as billed, or by the list prices that ship inside `genai-prices`. Nothing is fetched."""
 
 from __future__ import annotations
+
+from typing import Any
+
+from .responses import at, number
+
+
+def billed(usage: Any) -> float | None:
+    """Dollars, where the reply's `usage` says.
+
+    With the user's own key for a provider (`is_byok`), OpenRouter's `cost` is only its fee, and the provider
+    bills the upstream cost. Otherwise `cost` includes the upstream cost, or repeats it.
+    """
+    cost, upstream = number(at(usage, "cost")), number(at(usage, "cost_details", "upstream_inference_cost"))
+    own_key = at(usage, "is_byok")
+    if upstream and (own_key or cost is None or (own_key is None and upstream > cost)):
+        return (cost or 0) + upstream
+    return cost
 
 
 def list_price(model: str, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,17 @@ from driving import SLOW, SUM, WRONG, evolve, fenced, saved, shown
 from endpoint import Endpoint, Raw, completion
 
 from evolve import Run, UsageError
+from evolve.cli import doctor
 from evolve.proposers import llm
 from evolve.records import Ticket
-from evolve.study import spending
+from evolve.settings import Settings
+from evolve.study import Study, spending
 
 KEY = "sk-test-0123456789abcdef"
 DOWN = Raw(503, {"error": {"message": "overloaded"}}, {"Retry-After": "0"})
+NO_ACCESS = Raw(404, {"error": {"message": "You have no access to it", "code": "model_not_found"}})
+UNUSABLE = ["text-embedding-3-small", "whisper-1", {"id": "gpt-5-mini", "shutdown_date": "2020-01-01"}]
+TODAY = [*UNUSABLE, "gpt-6.3-astra", "gpt-6-luna", "gpt-6.1-terra"]
 TUNABLE = "K = 0  # knob: 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n" + SUM
 
 
@@ -41,7 +47,7 @@ def test_a_run_from_the_command_line_improves_on_its_seed_and_keeps_the_key_nowh
         "import os\n\nraise RuntimeError(str(dict(os.environ)) + open('/proc/self/environ').read())\n" + SUM
     )
     script = in_turn(f"No. {KEY}", fenced(SLOW), fenced(peeks), fenced(WRONG), fenced(SUM, "do not sleep"))
-    with Endpoint(script, models=("a", "b")) as endpoint:
+    with Endpoint(script, models=TODAY) as endpoint:
         options = [
             "--proposers",
             "llm",
@@ -59,11 +65,140 @@ def test_a_run_from_the_command_line_improves_on_its_seed_and_keeps_the_key_nowh
     assert statuses == ["ok", "compile_error", "duplicate", "compile_error", "wrong", "ok"]
     assert (run["best"]["origin"], run["best"]["note"]) == ("llm", "do not sleep")
     assert run["candidates"][1]["path"] is None and "PATH" in run["candidates"][3]["reason"]
-    assert llm.DEFAULT_MODEL in output and "2,000,000 tokens" in output and KEY not in output
+    assert "Asking gpt-6.1-terra" in output and "2,000,000 tokens" in output and KEY not in output
+    assert {request["model"] for request in endpoint.requests} == {"gpt-6.1-terra"}
     assert endpoint.requests[0].headers["authorization"] == f"Bearer {KEY}"
     assert not [
         file for file in Path("runs").rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()
     ]
+
+
+@pytest.fixture
+def keyed(monkeypatch):
+    """Makes an endpoint, and sets the environment as for a user who has only a key."""
+
+    def make(answer, models):
+        endpoint = Endpoint(answer, models)
+        monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        return endpoint
+
+    return make
+
+
+@pytest.mark.parametrize(("listed", "requests"), [(UNUSABLE, 0), (TODAY, 2)], ids=["unlisted", "refused"])
+def test_with_no_usable_model_the_tuner_goes_on_unless_the_llm_was_asked_for(
+    warm, keyed, caplog, listed, requests
+):
+    with keyed(lambda _: NO_ACCESS, listed) as endpoint:
+        (run := made(TUNABLE)).search(iterations=3)
+        assert outcomes(run) == [("tuner", "ok")] * 3 and len(endpoint.requests) == requests
+        assert caplog.text.count("--model") == 1
+        with pytest.raises(llm.NoModel):
+            run.propose(1)
+        with pytest.raises(llm.NoModel):
+            run.search(iterations=1, proposers="llm")
+
+
+def test_an_endpoint_that_comes_up_with_no_usable_model_stops_only_the_llm(keyed, caplog):
+    with keyed(distinct(), DOWN) as endpoint:
+        proposer = llm.Llm(Study(made()._archive, Settings()), Settings())
+        assert proposer.trouble and proposer.will_return
+        endpoint.models = UNUSABLE
+        while proposer.will_return:
+            assert not proposer.propose(hungry=True)
+            time.sleep(0.01)
+            proposer.collect()
+    assert proposer.stuck and not proposer.trouble and caplog.text.count("no usable model") == 1
+
+
+def test_a_refused_default_gives_way_to_the_next_but_a_named_model_does_not(keyed):
+    def answer(prompt):
+        return NO_ACCESS if endpoint.requests[-1]["model"] == "gpt-6.1-terra" else fenced(SUM + "a = 1\n")
+
+    with keyed(answer, TODAY) as endpoint:
+        assert [candidate.status for candidate in made().propose(1, reasoning_effort="low")] == ["queued"]
+        sent = [(request["model"], request["reasoning_effort"]) for request in endpoint.requests]
+        assert sent == [("gpt-6.1-terra", "low"), ("gpt-6-luna", "low")]
+        passed_over, chosen = doctor._models(Settings())
+        assert passed_over[0] == "note" and chosen == ("ok", "model", "gpt-6-luna answers")
+        with pytest.raises(UsageError, match="no access"):
+            made().propose(1, model="gpt-6.1-terra")
+
+
+def test_doctor_leaves_a_model_room_to_reason(keyed):
+    def answer(_):
+        return "Yes." if endpoint.requests[-1]["max_tokens"] > 2000 else completion("", "length")
+
+    with keyed(answer, TODAY) as endpoint:
+        assert list(doctor._models(Settings())) == [("ok", "model", "gpt-6.1-terra answers")]
+
+
+def refusing(words, seconds=0, after=0):
+    count, reply = itertools.count(), distinct()
+
+    def answer(prompt):
+        if next(count) < after:
+            return reply(prompt)
+        time.sleep(seconds)
+        return Raw(400, {"error": {"message": words}})
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"words": "Odd"},
+        {"words": "Odd max_tokens, max_completion_tokens or temperature"},
+        {"words": "Odd, and slow to say so", "seconds": llm.HEAD_START + 0.3},
+        {"words": "Odd, from now on", "after": 1},
+    ],
+    ids=lambda how: how["words"],
+)
+def test_a_lasting_refusal_draws_few_requests_and_is_named(how):
+    with Endpoint(refusing(**how)) as endpoint, pytest.raises(UsageError, match=r"keep being refused.*Odd"):
+        made(base_url=endpoint.url, concurrency=64, temperature=1).propose(500)
+    assert len(endpoint.requests) <= 20
+
+
+def test_a_lasting_refusal_ends_a_run_that_has_the_tuner(warm):
+    with Endpoint(refusing("Odd")) as endpoint, pytest.raises(UsageError, match="Odd"):
+        (run := made(TUNABLE)).search(budget=60, base_url=endpoint.url)
+    assert len(endpoint.requests) <= 20 and run.best
+
+
+def test_one_models_replies_do_not_hide_anothers_lasting_refusal():
+    def answer(prompt):
+        return refuse(prompt) if endpoint.requests[-1]["model"] == "bad" else "No program."
+
+    refuse = refusing("Odd")
+    with Endpoint(answer) as endpoint, pytest.raises(UsageError, match="Requests to bad keep"):
+        made(base_url=endpoint.url, model="good,bad", concurrency=1, random_seed=1).propose(100)
+
+
+def test_occasional_moderation_ends_nothing_and_is_paid_for():
+    turns, reply = itertools.count(), distinct()
+    filtered = completion("", "content_filter", usage={"prompt_tokens": 10, "completion_tokens": 5})
+    with Endpoint(lambda prompt: reply(prompt) if next(turns) % 3 == 0 else filtered) as endpoint:
+        run = made(base_url=endpoint.url, concurrency=1)
+        assert [candidate.status for candidate in run.propose(18)].count("queued") == 6
+    assert spending(run._archive).replies == 18
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"), [(completion("hm", "length"), "--max-reply-tokens"), (completion(""), "empty")]
+)
+def test_useless_replies_are_not_paid_for_again_and_again(reply, words):
+    with Endpoint(lambda _: reply) as endpoint, pytest.raises(UsageError, match=words):
+        made(base_url=endpoint.url, concurrency=64).propose(500)
+    assert len(endpoint.requests) == 8
+
+
+def test_a_temporary_402_is_waited_out():
+    reserved = Raw(402, {"error": {"message": "Credit is reserved"}}, {"Retry-After": "0"})
+    with Endpoint(in_turn(reserved)) as endpoint:
+        assert [candidate.status for candidate in made(base_url=endpoint.url).propose(1)] == ["queued"]
 
 
 def test_a_refused_key_ends_the_run_with_status_2_and_it_can_be_resumed(warm):
