@@ -298,7 +298,7 @@ def test_a_full_disk_stops_a_run_clearly_and_the_replies_wait_for_room(warm):
     with Endpoint(lambda _: "Words. " * 9999 + fenced(SUM + "a = 1\n")) as endpoint:
         run = made(proposers="llm", base_url=endpoint.url)
         run._store.execute(f"PRAGMA max_page_count = {run._store.value('PRAGMA page_count') + 10}")
-        with pytest.raises(UsageError, match=r"full.*free some space"):
+        with pytest.raises(UsageError, match=r"full.*Free some space"):
             run.search(iterations=1)
     run = Run()
     assert outcomes(run) == [] and run._store.value("PRAGMA integrity_check") == "ok"
