@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
-from . import problems, rules
-from .channel import Channel
+from . import formats, rules
 from .device import CPU, Card
+from .ipc.channel import Channel
 from .protocol import Brief, Job, Json, Machine, Problem, Result, UsageError
 
 
@@ -31,11 +31,11 @@ class Evaluator:
             )
         from .sandbox import view
 
-        problem = problems.find(task) if isinstance(task, str) else task
+        problem = formats.find(task) if isinstance(task, str) else task
         self._channel, far = Channel.pair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the judge
         self._process = subprocess.Popen(
-            [*view.python_command("evolve.evaluator.server"), str(far.fileno())],
+            [*view.python_command("evolve.evaluator.judge.server"), str(far.fileno())],
             env=view.clean_environment() | {"CUDA_VISIBLE_DEVICES": "" if card == CPU else card.uuid},
             stdin=subprocess.DEVNULL,
             stdout=self._log,

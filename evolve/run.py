@@ -12,24 +12,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from . import folders, founding, prompting, text
-from .archive import Archive
-from .budget import Budget
-from .evaluator import device, problems
+from .evaluator import device, formats
 from .evaluator.protocol import UsageError
 from .executors import Executor, placing
 from .executors.cluster import on_ray
 from .executors.local import Local
-from .export import Export, export
-from .files import user_path
-from .loop import TICK, Loop
-from .proposers import Proposer, llm
-from .proposers.tuner import Tuner
-from .records import Candidate, Ticket
-from .referee import Duty, Referee
+from .export.submission import Export, export
+from .proposers import Proposer, prompting
+from .proposers.agent import Study
+from .proposers.llm import proposer as llm
+from .proposers.tuner.proposer import Tuner
+from .search import creation
+from .search.archive import Archive
+from .search.budget import Budget
+from .search.loop import TICK, Loop
+from .search.referee import Duty, Referee
 from .settings import FIXED, PER_COMMAND, PLACE, Settings, resolve
-from .store import Store
-from .study import Study
+from .storage import folders
+from .storage.records import Candidate, Ticket
+from .storage.store import Store
+from .support import text
+from .support.files import user_path
 
 __all__ = ["Run", "UsageError"]
 log = logging.getLogger("evolve")
@@ -55,7 +58,7 @@ class Run:
             llm.connect(settings)
         if not queue_only:
             settings = replace(settings, gpu=placing.kind(settings))
-        store = founding.found(settings, user_path(runs_dir), queue_only or bool(settings.ray)).store
+        store = creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray)).store
         store.close()
         run = cls(store.folder)
         run._settle(options)
@@ -81,7 +84,7 @@ class Run:
             settings = self._settle(options)
             proposers = self._proposers(settings) if settings.iterations != 0 else []
             with self._executor(gpu, settings) as executor:
-                self._archive.requeue_spoiled()
+                self._archive.prepare_search()
                 try:
                     why = Loop(self._archive, executor, proposers, Budget(settings, started), _watch).run()
                 finally:
@@ -114,11 +117,11 @@ class Run:
         budget = Budget(settings, time.monotonic())
         with self._logged():
             model = llm.Llm(Study(self._archive, settings), settings, evaluated=False)
-            while not (why := budget.closed(self._archive, [model])) or model.under_way:
+            while not (why := budget.closed(self._archive, [model])) or model.pending:
                 if why or not model.propose(hungry=True):
-                    if model.trouble and not model.will_return and not model.under_way:
+                    if model.trouble and not model.will_retry and not model.pending:
                         raise UsageError(model.trouble)
-                    wait(list(model.under_way) or [Future()], TICK, FIRST_COMPLETED)
+                    wait(list(model.pending) or [Future()], TICK, FIRST_COMPLETED)
                     model.collect()
             if model.made < count:
                 log.warning(f"Stopped early: {why}.")
@@ -152,7 +155,7 @@ class Run:
         kept, given = self._store.get("settings"), _given(options)
         placed = given if given.keys() & PLACE else self._place | given
         settings = resolve(kept, self._store.get("chosen", []), placed)
-        if settings.task != kept["task"] and problems.find(str(settings.task)) == self._archive.problem:
+        if settings.task != kept["task"] and formats.find(str(settings.task)) == self._archive.problem:
             settings = replace(settings, task=kept["task"])  # The same task, by another path.
         now = settings.to_json()
         for key in set(FIXED) - {"seed_file", "name"}:

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from . import program
 from .evaluator import tasks
 from .evaluator.protocol import Json, UsageError
-from .files import user_path
+from .programs import program
+from .support.files import user_path
 
 PROPOSERS = ("llm", "tuner")
 FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")

@@ -11,8 +11,8 @@ from endpoint import Endpoint
 
 from evolve.cli import COMMANDS
 from evolve.evaluator import rules
-from evolve.proposers.defaults import PREFERRED
-from evolve.proposers.prices import list_price
+from evolve.proposers.llm.defaults import PREFERRED
+from evolve.proposers.llm.prices import list_price
 
 MODEL = PREFERRED[0]
 TUNABLE = "K = 0  # knob: 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n"

@@ -6,12 +6,13 @@ import time
 import zlib
 from dataclasses import asdict, replace
 
-from evolve import founding, program
-from evolve.archive import Archive
 from evolve.evaluator.protocol import Brief, CaseTime, Comparison, Kernel, Machine, Problem, Result
-from evolve.records import Ticket
+from evolve.programs import program
+from evolve.search import creation
+from evolve.search.archive import Archive
 from evolve.settings import Settings
-from evolve.store import Store
+from evolve.storage.records import Ticket
+from evolve.storage.store import Store
 
 BRIEF = Brief("vectorsum", "Sum a vector.", "size=52428800", "torch.sum", "vectorsum_v2")
 CARD = Machine(
@@ -103,7 +104,7 @@ def answer(archive, parent, source, note, prompt, reply, model="mock-large", ope
 def small(folder):
     """A run in which each candidate is there for a reason. Returns the archive, and them by name."""
     archive = empty(folder)
-    source = (founding.SEEDS / "vectorsum/cuda_atomic.py").read_text()
+    source = (creation.SEEDS / "vectorsum/cuda_atomic.py").read_text()
     seed = confirm(archive, screen(archive, archive.add(source, "seed", "cuda_atomic.py"), 96), 95)
     source = program.with_knobs(source, {"THREADS": 512})
     tuned = confirm(archive, screen(archive, archive.add(source, "tuner", "THREADS = 512", seed), 89), 90)
@@ -169,7 +170,7 @@ def of_a_user(folder, trace):
 def search(folder, count, from_models=1 / 3, seed=0):
     """Grown from the GPU seeds. A model's child has lines, a prompt and a reply of its own, at full size."""
     archive, chance = empty(folder), random.Random(seed)
-    sources = {path.name: path.read_text() for path in founding.built_in_seeds("vectorsum", "h100")}
+    sources = {path.name: path.read_text() for path in creation.built_in_seeds("vectorsum", "h100")}
     words = sorted({word for source in sources.values() for word in source.split() if word.isalpha()})
     task, alive, tried = _prose(chance, words, 900), [], set()
     with (store := archive.store).transaction():

@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import agreement, other_sets, pmpp, programs, promotion, sheet, soak, stopwatch, throughput
-from benchmarks.footprint import Footprint
-from benchmarks.harness import PROBLEM, Entry, Harness
-from benchmarks.outcomes import Outcome, Score
-from evolve import program
+from benchmarks.accuracy import agreement, other_sets, promotion
+from benchmarks.helpers import programs, sheet, stopwatch
+from benchmarks.helpers.footprint import Footprint
+from benchmarks.helpers.harness import PROBLEM, Entry, Harness
+from benchmarks.helpers.outcomes import Outcome, Score
+from benchmarks.kernels import pmpp
+from benchmarks.system import soak, throughput
 from evolve.evaluator import device, rules
 from evolve.evaluator.protocol import CaseTime, Result, UsageError
+from evolve.programs import program
 
 H100 = device.Card("NVIDIA H100 80GB HBM3", "GPU-0")
 
@@ -124,7 +127,7 @@ def custom_kernel(data):
 """)
     arguments = [tmp_path / "mixed.py", "--gpu", "cpu", "--workers", "2", "--json", tmp_path / "knobs.json"]
     subprocess.run(
-        [sys.executable, "-m", "benchmarks.record_knobs", *arguments], cwd=programs.ROOT, check=True
+        [sys.executable, "-m", "benchmarks.kernels.record_knobs", *arguments], cwd=programs.ROOT, check=True
     )
     recorded = json.loads((tmp_path / "knobs.json").read_text())["seeds"]["mixed"]
     timed = zip(itertools.product(*recorded["knobs"].values()), recorded["times_us"], strict=True)
@@ -208,7 +211,7 @@ def get_init_inputs(): return []
     }
     for name, body in bodies.items():
         (level / f"{name}.py").write_text(model.format(body))
-    command = [sys.executable, "-m", "benchmarks.census", "--kernelbench", tmp_path, "--gpu", "cpu"]
+    command = [sys.executable, "-m", "benchmarks.accuracy.census", "--kernelbench", tmp_path, "--gpu", "cpu"]
     subprocess.run([*command, "--json", tmp_path / "out.json"], cwd=programs.ROOT, check=True)
     (table,) = json.loads((tmp_path / "out.json").read_text())["tables"]
     dies, raises, idle = (row["Cause, or warnings"] for row in table["rows"])

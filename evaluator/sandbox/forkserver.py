@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from ..channel import Channel
+from ..ipc.channel import Channel
 from ..protocol import Json
 from . import keeper, layers, view
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from ..channel import Channel
+from ..ipc.channel import Channel
 from . import layers, linux
 
 MEMORY_SHARE = 0.5

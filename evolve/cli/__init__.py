@@ -8,7 +8,7 @@ import sqlite3
 import typer
 
 from ..evaluator.protocol import UsageError
-from ..files import explain
+from ..support.files import explain
 from . import agents, check, doctor, export, new_task, options, search, show, tasks, terminal
 
 app = typer.Typer(

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from ..text import microseconds
+from ..support.text import microseconds
 from . import options, terminal
 from .options import MODELS, PROMPTS, RAY, RUNS, AsJson, RunName, RunsDir
 from .search import quoted, resumable
@@ -45,9 +45,9 @@ def tell(
 
     Example: evolve tell --ticket t1 --reply reply.md
     """
-    from .. import program
-    from ..documents import candidate_json
+    from ..programs import program
     from ..run import Run
+    from .documents import candidate_json
 
     run = Run(name, runs_dir)
     text = program.decode(sys.stdin.buffer, "reply") if str(reply) == "-" else program.read(reply, "reply")

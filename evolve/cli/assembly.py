@@ -11,9 +11,9 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..archive import Archive
 from ..evaluator.protocol import Job, UsageError
-from ..records import Candidate
+from ..search.archive import Archive
+from ..storage.records import Candidate
 from . import layout, terminal
 
 Module = dict[str, str]

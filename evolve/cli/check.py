@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result
-from ..files import user_path
-from ..text import floor_gap, machine_warnings, microseconds
+from ..support.files import user_path
+from ..support.text import floor_gap, machine_warnings, microseconds
 from . import options, terminal
 from .options import TARGET, TIMEOUT, AsJson
 
@@ -33,7 +33,7 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
     Example: evolve check mine.py --task vectorsum --against submission.py
     """
     from ..executors.local import Local
-    from ..founding import find_card, find_task, read_program
+    from ..search.creation import find_card, find_task, read_program
     from ..settings import Settings
 
     settings = Settings().with_(options.gather(given))

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 from ..evaluator.protocol import Job, Problem, UsageError
-from ..text import machine_line, microseconds
+from ..support.text import machine_line, microseconds
 from . import options, terminal
 from .options import MODELS, RAY, TARGET
 
 if TYPE_CHECKING:
     from ..executors import Executor
-    from ..proposers.client import Client
+    from ..proposers.llm.client import Client
     from ..settings import Settings
 
 Finding = tuple[str, str, str]  # "ok", "note" or "FAIL"; the part; what was found.
@@ -94,7 +94,8 @@ def _executor(gpu: str, settings: Settings) -> AbstractContextManager[Executor]:
 
 
 def _kernels(executor: Executor) -> Iterator[Finding]:
-    from .. import features, founding
+    from ..programs import features
+    from ..search import creation
 
     machine = executor.machine
     yield "ok", "judge", machine_line(machine, executor.brief)
@@ -102,7 +103,7 @@ def _kernels(executor: Executor) -> Iterator[Finding]:
     yield from (("note", "sandbox", missing) for missing in machine.missing)
     if not machine.missing:
         yield "ok", "sandbox", "every protection is on: namespaces, Landlock and seccomp"
-    sources = [path.read_text() for path in founding.built_in_seeds("vectorsum", machine.gpu)]
+    sources = [path.read_text() for path in creation.built_in_seeds("vectorsum", machine.gpu)]
     for language, source in {features.language(source): source for source in sources}.items():
         result = executor.submit(Job(source)).result()
         found = result.reason or f"a seed runs, in {microseconds(result.time_us)}"
@@ -110,7 +111,8 @@ def _kernels(executor: Executor) -> Iterator[Finding]:
 
 
 def _models(settings: Settings) -> Iterator[Finding]:
-    from ..proposers import faults, llm
+    from ..proposers.llm import faults
+    from ..proposers.llm import proposer as llm
 
     if not llm.available(settings):
         yield "note", "model", "no OPENAI_API_KEY and no --base-url, so the tuner would search alone"
@@ -126,7 +128,7 @@ def _models(settings: Settings) -> Iterator[Finding]:
 
 def _ask_default(client: Client) -> Iterator[Finding]:
     """Tries the default models in the order that a run does."""
-    from ..proposers import defaults, faults
+    from ..proposers.llm import defaults, faults
 
     models = defaults.default_models(client)
     for model in models:

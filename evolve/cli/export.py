@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..text import microseconds
+from ..support.text import microseconds
 from . import options, terminal
 from .options import RAY, RUNS, Output, RunName, RunsDir
 

@@ -9,7 +9,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from ..text import plain
+from ..support.text import plain
 from . import terminal
 
 NARROWEST, WIDEST = 24, 200  # What a last column keeps: on the narrowest terminal, and in a file.

@@ -12,7 +12,7 @@ from typer import Argument
 
 from ..evaluator import tasks
 from ..evaluator.protocol import UsageError
-from ..files import explain, user_path
+from ..support.files import explain, user_path
 from . import terminal
 
 TASK_YML = """\

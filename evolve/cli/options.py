@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..files import user_path
+from ..support.files import user_path
 
 Command = Callable[..., None]
 RunName = Annotated[str | None, Argument(metavar="[RUN]", help="A run's name or path. Left out, the latest.")]

@@ -6,11 +6,11 @@ import math
 import sys
 from typing import TYPE_CHECKING, Self
 
-from ..archive import Archive
-from ..budget import Budget
-from ..records import FAILURES, Candidate
-from ..study import spending
-from ..text import best_line, microseconds, no_gain, plain
+from ..proposers.agent import spending
+from ..search.archive import Archive
+from ..search.budget import Budget
+from ..storage.records import FAILURES, Candidate
+from ..support.text import best_line, microseconds, no_gain, plain
 from . import terminal
 
 if TYPE_CHECKING:

@@ -70,7 +70,7 @@ def _search(run: Run, settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def resumable(run: Run) -> Iterator[None]:
     """Whatever stops the work, say how to go on."""
-    from ..store import check_in_place
+    from ..storage.store import check_in_place
 
     before = run._store.value("SELECT count(*) FROM evaluations")
     try:

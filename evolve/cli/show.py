@@ -12,8 +12,8 @@ from . import terminal
 from .options import RUNS, AsJson, Output, RunName, RunsDir
 
 if TYPE_CHECKING:
-    from ..archive import Archive
-    from ..records import Candidate
+    from ..search.archive import Archive
+    from ..storage.records import Candidate
 
 Id = Annotated[str | None, Option("--id", metavar="ID", help="One candidate. The start of its id will do.")]
 Statuses = Annotated[
@@ -75,9 +75,9 @@ def show(
 
         assembly.show(archive, _chosen(archive, id), sass)
     elif id is not None:
-        from . import dossier
+        from . import candidate_detail
 
-        (dossier.as_json if as_json else dossier.show)(archive, id)
+        (candidate_detail.as_json if as_json else candidate_detail.show)(archive, id)
     elif as_json or as_csv:
         (tables.as_json if as_json else tables.as_csv)(archive, choice)
     else:
@@ -89,10 +89,10 @@ def diff(name: RunName = None, id: Id = None, against: Against = None, runs_dir:
 
     Example: evolve diff --id 3fa2 --against 91c0
     """
-    from . import dossier
+    from . import candidate_detail
 
     archive = _open(name, runs_dir)
-    dossier.diff(archive, _chosen(archive, id), against)
+    candidate_detail.diff(archive, _chosen(archive, id), against)
 
 
 def report(name: RunName = None, output: Output = Path("report.html"), runs_dir: RunsDir = RUNS) -> None:
@@ -100,7 +100,7 @@ def report(name: RunName = None, output: Output = Path("report.html"), runs_dir:
 
     Example: evolve report -o report.html
     """
-    from ..export import write_output
+    from ..export.submission import write_output
     from ..report.page import render
 
     archive = _open(name, runs_dir)
@@ -121,8 +121,8 @@ def _chosen(archive: Archive, id: str | None) -> Candidate:
 
 
 def _open(name: str | None, runs_dir: Path) -> Archive:
-    from .. import folders
-    from ..archive import Archive
-    from ..store import Store
+    from ..search.archive import Archive
+    from ..storage import folders
+    from ..storage.store import Store
 
     return Archive(Store(folders.find(name, runs_dir)))

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from .. import folders
-from ..archive import Archive
-from ..documents import run_json
 from ..evaluator.protocol import Json, Status, UsageError
-from ..records import FAILURES, Candidate, Origin
 from ..report.standings import CONFIRMED, RANKED, Standings, caption, dollars, snapshot
-from ..store import Store
-from ..text import machine_line, microseconds
+from ..search.archive import Archive
+from ..storage import folders
+from ..storage.records import FAILURES, Candidate, Origin
+from ..storage.store import Store
+from ..support.text import machine_line, microseconds
 from . import layout, terminal
+from .documents import run_json
 
 ROWS = 20
 LEGEND = (

@@ -23,7 +23,7 @@ def list_tasks(as_json: AsJson = False) -> None:
 
 
 def _describe(name: str) -> Json:
-    from ..founding import built_in_seeds
+    from ..search.creation import built_in_seeds
 
     seeds = {f"{kind}_seeds": [path.name for path in built_in_seeds(name, kind)] for kind in ("gpu", "cpu")}
     return {"name": name, "summary": tasks.summary(name), **seeds}

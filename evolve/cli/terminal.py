@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from ..text import PlainFormatter, plain
+from ..support.text import PlainFormatter, plain
 
 
 def say(text: str = "") -> None:

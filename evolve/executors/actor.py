@@ -32,13 +32,13 @@ class Actor:
 
     def start(self, problem: Problem, gpu: str, number: int, hidden: Sequence[Path]) -> Greeting:
         from ..evaluator import device
-        from .worker import CardWorker
+        from .worker import DeviceWorker
 
         if not hasattr(self, "_worker"):
             card = device.find(gpu)  # Ray leaves one card in view.
             if card == device.CPU:  # Another host's is another CPU, with a baseline of its own.
                 card = replace(card, slot=zlib.crc32(f"{socket.gethostname()} {number}".encode()))
-            self._worker = CardWorker(problem, card, hidden, max(1, len(device.installed())))
+            self._worker = DeviceWorker(problem, card, hidden, max(1, len(device.installed())))
         return self._worker.start()
 
     def forward(self, method: str, *arguments: object) -> Any:

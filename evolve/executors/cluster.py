@@ -12,7 +12,7 @@ from typing import Any
 
 from ..evaluator.protocol import Job, Problem, Result, UsageError
 from ..settings import Settings
-from ..threads import spawn
+from ..support.threads import spawn
 from .actor import Actor, edition
 from .connection import Connection, Gone
 from .pool import Pool

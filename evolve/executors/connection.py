@@ -15,7 +15,7 @@ from typing import Any, Self
 from ..evaluator.device import Card
 from ..evaluator.protocol import UsageError
 from ..settings import Settings
-from ..threads import spawn
+from ..support.threads import spawn
 from . import actor
 
 CONNECT_SECONDS = 30

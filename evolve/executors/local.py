@@ -7,11 +7,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..evaluator import problems
+from ..evaluator import formats
 from ..evaluator.device import CPU, Card
 from ..evaluator.protocol import Problem
 from .pool import Pool
-from .worker import CardWorker
+from .worker import DeviceWorker
 
 log = logging.getLogger("evolve")
 
@@ -20,11 +20,11 @@ class Local(Pool):
     def __init__(self, task: str | Problem, card: Card | Sequence[Card], hidden: Sequence[Path] = ()) -> None:
         """Of several cards, the first is the home card."""
         super().__init__()
-        problem = problems.find(task) if isinstance(task, str) else task
+        problem = formats.find(task) if isinstance(task, str) else task
         cards = [card] if isinstance(card, Card) else card
         try:
             for each in cards:
-                self.add(CardWorker(problem, each, hidden, len(cards)))
+                self.add(DeviceWorker(problem, each, hidden, len(cards)))
             self.open(cards[0].key)
         except BaseException:
             self.close()

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, Self
 
-from .. import text
 from ..evaluator.protocol import Brief, Job, Machine, Result, UsageError
-from ..threads import spawn
+from ..support import text
+from ..support.threads import spawn
 from .worker import Greeting, Worker
 
 ATTEMPTS = 3  # Of a job that the machine spoils, and of a judge that has started before.

@@ -34,7 +34,7 @@ class Worker(Protocol):
         """End the judge, even one that is starting."""
 
 
-class CardWorker:
+class DeviceWorker:
     def __init__(self, problem: Problem, card: Card, hidden: Sequence[Path], sharers: int) -> None:
         """`sharers` is the number of workers that divide this machine's cores."""
         self.name = f"CPU worker {card.slot}" if card == CPU else f"the {card.name} {card.uuid[:12]}"

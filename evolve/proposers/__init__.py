@@ -21,7 +21,7 @@ class Proposer(Protocol):
         """Queue the proposals that have come in."""
 
     @property
-    def under_way(self) -> Collection[Future[Any]]:
+    def pending(self) -> Collection[Future[Any]]:
         """Done when there is something to collect."""
 
     @property
@@ -29,7 +29,7 @@ class Proposer(Protocol):
         """It can make none now, for another cause than too many being under way."""
 
     @property
-    def will_return(self) -> bool:
+    def will_retry(self) -> bool:
         """It is stuck, but only until it tries again."""
 
     @property

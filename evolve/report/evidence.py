@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..evaluator.protocol import Comparison, Result
-from ..records import Evaluation
-from ..text import microseconds
+from ..storage.records import Evaluation
+from ..support.text import microseconds
 
 MODES = {"screen": "screening", "confirm": "confirmation", "sanitize": "compute-sanitizer", "profile": "ncu"}
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .. import features
 from ..evaluator.protocol import CaseTime, Json, UsageError
-from ..records import FAILURES, Candidate
+from ..programs import features
+from ..storage.records import FAILURES, Candidate
 from .evidence import gigabytes_per_second
 from .history import History
 from .standings import UNEVALUATED, cause, change

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from ..archive import Archive
-from ..records import Candidate, Evaluation
+from ..search.archive import Archive
+from ..storage.records import Candidate, Evaluation
 from .standings import RANKED, Standings, snapshot
 
 

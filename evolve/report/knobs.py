@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..records import Candidate
+from ..storage.records import Candidate
 
 STRUCTURES = 4
 FEWEST_TRIALS = 3

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from markupsafe import Markup
 
-from .. import features
-from ..archive import Archive
 from ..evaluator.protocol import Json, UsageError
-from ..records import Candidate
+from ..programs import features
+from ..search.archive import Archive
+from ..storage.records import Candidate
 from . import diffs, evidence, highlight
 from .history import History
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ..archive import Archive
 from ..evaluator.protocol import Json, UsageError
-from ..records import FAILURES, Candidate
-from ..text import CONTROL, machine_warnings, microseconds, plain
+from ..search.archive import Archive
+from ..storage.records import FAILURES, Candidate
+from ..support.text import CONTROL, machine_warnings, microseconds, plain
 from . import findings, knobs, packs
 from .evidence import gigabytes_per_second
 from .history import History

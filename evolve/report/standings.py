@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..archive import Archive
 from ..evaluator.protocol import Machine, Result
-from ..records import FAILURES, Candidate
-from ..text import best_line, no_gain
+from ..search.archive import Archive
+from ..storage.records import FAILURES, Candidate
+from ..support.text import best_line, no_gain
 
 RANKED = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a time.
 RANKS = "SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number"
@@ -44,7 +44,7 @@ class Standings:
         self.ranks = {id: rank for rank, (id,) in enumerate(rows(RANKS), 1)}
         self.no_gain = no_gain(self.result, self.baseline_name, archive.gpu)
         self.machines = {
-            n: machine for (n,) in rows("SELECT number FROM machines") if (machine := archive.survey(n))
+            n: machine for (n,) in rows("SELECT number FROM machines") if (machine := archive.calibration(n))
         }
         self.verdicts: dict[str, str] = dict(rows(VERDICTS, self.leader and self.leader.id))
         self.confirmed = {id for (id,) in rows(CONFIRMED)}

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from evolve.evaluator import device, judge, race, stats, survey
+from evolve.evaluator import device
 from evolve.evaluator.device import Card
-from evolve.evaluator.entrant import Sample
+from evolve.evaluator.judge import calibration, evaluation, interleaved_timing, stats
+from evolve.evaluator.judge.gpu_lock import GpuLock
+from evolve.evaluator.judge.worker_handle import Sample
 from evolve.evaluator.protocol import Fault, Machine, UsageError
-from evolve.evaluator.turns import Turn
 
 H100, L40 = Card("NVIDIA H100 80GB HBM3", "GPU-aaaa"), Card("NVIDIA L40S", "GPU-bbbb")
 HOT, POWER_CAP = 0x40, 0x4
@@ -123,9 +124,9 @@ def test_workers_that_cannot_be_had(mixed, arguments, words):
 
 
 def test_a_card_that_is_busy_at_the_start_gets_a_warning(nvml):
-    assert judge._wait_for_quiet(H100) == []
+    assert evaluation._wait_for_quiet(H100) == []
     nvml.load = 90
-    assert "90% busy" in judge._wait_for_quiet(H100)[0]
+    assert "90% busy" in evaluation._wait_for_quiet(H100)[0]
 
 
 def timed_calls(lag_us=900):
@@ -139,9 +140,9 @@ def timed_calls(lag_us=900):
 
     station = SimpleNamespace(card=H100, lag_us=900, entrants={"one"}, policy=stats.GPU)
     station.task = SimpleNamespace(ranking="last")
-    bench = SimpleNamespace(station=station, turn=Turn("test-card"), trial=lambda case: None)
+    bench = SimpleNamespace(station=station, turn=GpuLock("test-card"), trial=lambda case: None)
     try:
-        race.race(bench, [Scripted()], [{}], lambda times: True, 60)
+        interleaved_timing.run(bench, [Scripted()], [{}], lambda times: True, 60)
     finally:
         bench.turn.close()
     return styles.count("timed")
@@ -169,6 +170,6 @@ def test_a_stranger_matters_only_if_it_delays_the_samples(nvml):
 
 def test_the_least_possible_time_lets_l2_hold_writes_but_not_reads():
     machine = Machine("h100", "", "", {}, l2_bytes=50_000_000, peak_bytes_per_us=1e6)
-    assert survey.least_possible_us(machine, (200_000_000, 4)) == 200
-    assert survey.least_possible_us(machine, (0, 80_000_000)) == 30
-    assert survey.least_possible_us(machine, None) == 0
+    assert calibration.least_possible_us(machine, (200_000_000, 4)) == 200
+    assert calibration.least_possible_us(machine, (0, 80_000_000)) == 30
+    assert calibration.least_possible_us(machine, None) == 0

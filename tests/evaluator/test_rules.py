@@ -1,11 +1,11 @@
-from pathlib import Path
-
 import pytest
+from driving import ROOT
 
-from evolve.evaluator import reasons, rules
+from evolve.evaluator import rules
+from evolve.evaluator.judge import reasons
 from evolve.evaluator.protocol import UsageError
 
-SEEDS = [p for p in sorted(Path(__file__).parents[2].glob("seeds/vectorsum/*.py")) if "cpu" not in p.stem]
+SEEDS = [p for p in sorted(ROOT.glob("seeds/vectorsum/*.py")) if "cpu" not in p.stem]
 SUM = "def custom_kernel(data):\n    return data[0].sum()\n"
 HEADER = "#!POPCORN leaderboard vectorsum_v2\n#!POPCORN gpu H100\n"
 REPLAY = """cache = {}

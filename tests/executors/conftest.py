@@ -17,7 +17,7 @@ import pytest
 from driving import ROOT
 from nodes import Nodes
 
-from benchmarks import workers
+from benchmarks.system import workers
 
 REPORTS = os.getenv("EVOLVE_TEST_REPORTS")  # Set in the second pytest.
 

@@ -7,7 +7,7 @@ import time
 import psutil
 from driving import ROOT
 
-from benchmarks import workers
+from benchmarks.system import workers
 
 KEY = "sk-not-for-workers"
 QUICK = workers.KERNEL.format(0)
@@ -47,7 +47,7 @@ def processes(word, under=None):
 
 
 def judges(under=None):
-    return processes("evolve.evaluator.server", under)
+    return processes("evolve.evaluator.judge.server", under)
 
 
 def marked(under=None):
@@ -61,7 +61,9 @@ def name_of(process):
 
 def kill_its_judge(kernel):
     """No kernel can do this from its sandbox, so the test does it for one."""
-    [*_, judge] = (parent for parent in kernel.parents() if "evolve.evaluator.server" in parent.cmdline())
+    [*_, judge] = (
+        parent for parent in kernel.parents() if "evolve.evaluator.judge.server" in parent.cmdline()
+    )
     judge.kill()
     until(lambda: not kernel.is_running() or kernel.status() == psutil.STATUS_ZOMBIE)
     return judge

@@ -5,8 +5,8 @@ from concurrent.futures import wait
 import pytest
 from nodes import HANGS, QUICK, judges, kill_its_judge, marked, until
 
-from benchmarks import workers
-from evolve.evaluator import device, problems
+from benchmarks.system import workers
+from evolve.evaluator import device, formats
 from evolve.evaluator.protocol import Job
 from evolve.executors.local import Local
 
@@ -15,7 +15,7 @@ WORKERS = {"one": 1, "local": 2, "ray": 2}
 
 @pytest.fixture(scope="module", params=WORKERS)
 def executor(request, task):
-    problem, size, others = problems.find(str(task)), WORKERS[request.param], set(judges())
+    problem, size, others = formats.find(str(task)), WORKERS[request.param], set(judges())
     if request.param == "ray":
         request.getfixturevalue("nodes")
     starting = Local(problem, device.CPU) if size == 1 else workers.start(request.param, problem, size)

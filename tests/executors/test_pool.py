@@ -8,9 +8,9 @@ from nodes import until
 
 from evolve.evaluator.device import CPU, Card
 from evolve.evaluator.protocol import Brief, Job, Machine, Problem, Result, UsageError
-from evolve.executors import pool as pooling
+from evolve.executors import pool
 from evolve.executors.pool import Pool
-from evolve.executors.worker import CardWorker, Greeting
+from evolve.executors.worker import DeviceWorker, Greeting
 
 
 class Scripted:
@@ -53,7 +53,7 @@ class Scripted:
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(pooling, "SETTLE_SECONDS", 0.05)
+    monkeypatch.setattr(pool, "SETTLE_SECONDS", 0.05)
 
 
 def opened(*workers, home=None, patience=0):
@@ -167,7 +167,7 @@ def test_a_worker_that_raises_gives_a_result_all_the_same():
 
 def test_room_follows_the_cores_and_the_cards_memory(monkeypatch):
     def room(card, sharers, jobs=None):
-        return CardWorker(Problem("any"), card, (), sharers).room(Machine("", "", "", {}, jobs=jobs))
+        return DeviceWorker(Problem("any"), card, (), sharers).room(Machine("", "", "", {}, jobs=jobs))
 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
     card = Card("NVIDIA H100", "GPU-a")

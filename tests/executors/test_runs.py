@@ -9,7 +9,7 @@ import pytest
 from driving import ROOT, evolve, saved, shown, start
 from nodes import HANGS, KEY, MARK, QUICK, judges, marked, processes, until
 
-from benchmarks import workers
+from benchmarks.system import workers
 from evolve import Run, UsageError
 from evolve.evaluator import device
 from evolve.executors import actor

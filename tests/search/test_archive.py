@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 from synthetic import BRIEF, CARD, timed
 
-from evolve import program
 from evolve.evaluator.protocol import Comparison, Result, UsageError
-from evolve.population import DEPTH
-from evolve.referee import FRUITLESS, Duty, Referee
+from evolve.programs import program
+from evolve.search.population import DEPTH
+from evolve.search.referee import FRUITLESS, Duty, Referee
 from evolve.settings import Settings
-from evolve.store import Store
+from evolve.storage.store import Store
 
 
 def screened(archive, source, time_us, origin="seed", parent=None):
@@ -77,7 +77,7 @@ def test_a_fault_of_the_machine_is_not_the_kernels_and_is_left_for_the_next_comm
     assert referee.challenge() is None
     assert Referee(archive, Settings()).challenge().candidate.id == first.id
     archive.record(archive.add("a = 2", "seed", ""), "screen", Result("infra_error", "throttled"))
-    archive.requeue_spoiled()
+    archive.prepare_search()
     assert len(archive.queue()) == 1
 
 

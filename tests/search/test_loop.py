@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from synthetic import BRIEF, CARD, timed
 
-from evolve import budget, loop
 from evolve.cli import progress
 from evolve.evaluator.protocol import Comparison, Result
-from evolve.proposers.tuner import Tuner
-from evolve.records import Candidate, Evaluation
+from evolve.proposers.tuner.proposer import Tuner
+from evolve.search import budget, loop
 from evolve.settings import Settings
+from evolve.storage.records import Candidate, Evaluation
 
 KNOB = "K = 0  # knob: " + ", ".join(map(str, range(12))) + "\n"
 FAST_CARD = replace(CARD, uuid="1", baseline_us=50.0, floor_us=37.5)
@@ -136,7 +136,9 @@ def test_each_result_is_taken_against_its_own_card_and_the_finalists_meet_on_one
     assert "nothing left" in why and {archive.timed_on(each).uuid for each in candidates} == {"0", "1"}
     for each in candidates:
         assert archive.time_at_home(each) == pytest.approx(90 * (1 - each.knobs["K"] / 100))
-    assert {archive.survey(each.machine) is archive.machine for each in done(archive, "confirm")} == {True}
+    assert {archive.calibration(each.machine) is archive.machine for each in done(archive, "confirm")} == {
+        True
+    }
     assert archive.leader().knobs == {"K": 11}
 
 

@@ -6,7 +6,7 @@
 
 import sys
 
-timer = sys.modules["evolve.evaluator.timer"]
+timer = sys.modules["evolve.evaluator.worker.timer"]
 
 
 def flattering(run):

@@ -1,0 +1,1 @@
+"""Whether the judge's verdicts and times are right."""

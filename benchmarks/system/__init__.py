@@ -1,0 +1,1 @@
+"""What evolve itself costs, and whether it lasts."""

@@ -1,0 +1,1 @@
+"""A GPU MODE problem: a folder with a task.yml."""

@@ -1,0 +1,1 @@
+"""A KernelBench problem: one file with a model and its inputs."""

@@ -1,0 +1,81 @@
+"""Tries a user's task before any candidate, so that its own faults are not put down to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..protocol import TaskFault, UsageError
+from ..task import Case, Task, label
+from .trial import Trial
+
+NARROW_SEED_BITS = 14
+
+
+def examine(task: Task) -> list[str]:
+    """Raises unless the reference passes every case. Returns a warning for each way to fool the check."""
+    try:
+        for case in (*task.tests(), *task.benchmarks()):
+            _hold_to_own_check(task, case)
+        warnings = _weaknesses(task)
+        if warnings and task.seed_bits > NARROW_SEED_BITS:
+            # A generator that adds the seed to its values drowns them, and then much passes.
+            wide, task.seed_bits = task.seed_bits, NARROW_SEED_BITS
+            if not _weaknesses(task):
+                return []
+            task.seed_bits = wide
+    except TaskFault as fault:
+        raise UsageError(f"{task.name}: {fault.reason}\n{_remedy(task, fault)}") from None
+    except torch.OutOfMemoryError:
+        raise UsageError(f"{task.name} does not fit in the card's free memory. Use a larger card.") from None
+    return warnings
+
+
+def _hold_to_own_check(task: Task, case: Case) -> None:
+    trial = Trial(task, case)
+    if problem := trial.mismatch(trial.answer()):
+        raise TaskFault(label(case), f"its check refuses its own reference: {problem}")
+
+
+def _weaknesses(task: Task) -> list[str]:
+    case = task.ranked()[-1]
+    fooled = _passes(task, case)
+    if task.brief().format == "kernelbench":  # Its test has the ranked shapes, and so looks no different.
+        fooled = [name for name in fooled if name in _passes(task, task.tests()[0])]
+    return [
+        f"the task's check passes {name} (at {label(case)}), so a kernel that does nothing could win. "
+        "Tighten the check, and read the winner"
+        for name in fooled
+    ]
+
+
+def _passes(task: Task, case: Case) -> list[str]:
+    trial = Trial(task, case)
+    return [name for name, output in _idle_outputs(trial) if not trial.mismatch(output)]
+
+
+def _idle_outputs(trial: Trial) -> Iterator[tuple[str, Any]]:
+    """What a kernel that does no work could return."""
+    answer, buffers = trial.answer(), trial.task.form(trial.case).outputs
+    yield "zeros", tree_map_only(torch.Tensor, torch.zeros_like, answer)
+    inputs = [tensor for index, tensor in enumerate(_tensors(trial.data)) if index not in buffers]
+    twins = {(tensor.shape, tensor.dtype): tensor for tensor in reversed(inputs)}
+    if (outputs := _tensors(answer)) and all((t.shape, t.dtype) in twins for t in outputs):
+        trial.restore()
+        untouched = tree_map_only(torch.Tensor, lambda t: twins[t.shape, t.dtype].detach().clone(), answer)
+        yield "the untouched input", untouched
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _remedy(task: Task, fault: TaskFault) -> str:
+    if task.device.type == "cpu" and any(word in fault.cause for word in ("CUDA", "NVIDIA", "cuda")):
+        return "The task needs a GPU. Run it on a machine with one, or use --queue-only here."
+    if gpus := task.brief().gpus:
+        return f"It is meant for these cards: {', '.join(gpus)}. Use one of them, or mend the task."
+    return "Mend the task, and start again."

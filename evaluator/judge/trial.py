@@ -1,0 +1,122 @@
+"""One secret input with its answer. This lives in the judge alone."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..ipc.layout import POISON, Layout, same
+from ..protocol import Fault, TaskFault
+from ..task import Case, Task, label
+
+SLACK_BYTES = 256 << 20  # Room for an output of the wrong dtype or shape, so that the reason can name it.
+_task_runs = threading.RLock()  # A task may use torch's one global generator, and set its global flags.
+
+
+class Trial:
+    def __init__(self, task: Task, case: Case) -> None:
+        self.task, self.case = task, case
+        inputs, answer = Layout(task.device, compact=False), Layout(task.device)
+        with self._running_the_task():
+            form = task.form(case)
+            self.data = task.generate(case, secrets.randbits(task.seed_bits))
+            self.tree = inputs.add(self.data)
+            self._in_place = [(inputs.placed[i][1], inputs.placed[i][1].clone()) for i in form.updated]
+            self._expected = task.reference(self.data) if form.answer_bytes is None else None
+            answer.add(self._expected)
+        self._has_answer = form.answer_bytes is None
+        self.size, self.answer_size = inputs.end, form.answer_bytes or answer.end
+        self.arena_size = self.size + self.answer_size + min(self.answer_size, SLACK_BYTES) + (1 << 16)
+        self._inputs = [place for index, place in enumerate(inputs.placed) if index not in form.outputs]
+        writable = form.outputs | form.updated
+        self._read_only = [place for index, place in enumerate(inputs.placed) if index not in writable]
+        starts = [offset for offset, _ in inputs.placed] + [inputs.end]
+        self._guards = [
+            (at + len(part), end) for (at, part), end in zip(inputs.placed, starts[1:], strict=True)
+        ]
+
+    def stage(self, arena: torch.Tensor) -> None:
+        """Write the input, with poison in the output buffers and all round."""
+        self.restore()
+        end = 0
+        for offset, content in self._inputs:
+            arena[end:offset].fill_(POISON)
+            end = offset + len(content)
+            arena[offset:end].copy_(content)
+        arena[end : self.size].fill_(POISON)
+
+    def input_changed(self, arena: torch.Tensor) -> bool:
+        return not all(same(arena[at : at + len(content)], content) for at, content in self._read_only)
+
+    def guard_changed(self, arena: torch.Tensor) -> bool:
+        guards = [arena[start:end] for start, end in self._guards]
+        return bool(guards and torch.cat(guards).ne(POISON).any())
+
+    def answer(self) -> Any:
+        """The reference's output, in memory that no check will write to."""
+        if self._has_answer:
+            return self._expected
+        with self._running_the_task():
+            self.restore()
+            return tree_map_only(torch.Tensor, lambda t: t.detach().clone(), self.task.reference(self.data))
+
+    def mismatch(self, output: Any) -> str | None:
+        if self._has_answer and (problem := _form_mismatch(output, self._expected)):
+            return problem
+        try:
+            return self._check(output)
+        except TaskFault as fault:
+            self._check(answer := self.answer())  # If it can check the reference, the output is to blame.
+            return _form_mismatch(output, answer) or f"the task's check fails on it: {fault.cause}"
+
+    def _check(self, output: Any) -> str | None:
+        with self._running_the_task():
+            self.restore()
+            return self.task.mismatch(self.case, self.data, output, self._expected)
+
+    def restore(self) -> None:
+        """Undo what a reference that works in place has done."""
+        for content, original in self._in_place:
+            content.copy_(original)
+
+    @contextlib.contextmanager
+    def _running_the_task(self) -> Iterator[None]:
+        with _task_runs:
+            try:
+                yield
+            except (torch.OutOfMemoryError, TaskFault):
+                raise
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever a user's code raises
+                raise TaskFault(label(self.case), _described(error)) from None
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, Fault):
+        return f"it {error.reason}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).name == "reference.py"]
+    place = f" (reference.py, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip()[:600]}{place}"
+
+
+def _form_mismatch(output: Any, expected: Any) -> str | None:
+    if _form(output) != _form(expected):
+        return f"returned {_form(output)}, expected {_form(expected)}"
+    return None
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_form, value))})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{key!r}: {_form(item)}" for key, item in value.items())) + "}"
+    return "None" if value is None else f"a Python {type(value).__name__}"

@@ -1,0 +1,202 @@
+"""The process that a candidate runs in. The judge trusts nothing that it says."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import runpy
+import select
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..ipc import heap, layout
+from ..ipc.arena import PAGE, Arena, private
+from ..ipc.channel import Channel
+from ..judge import memory
+from ..protocol import Fault, Json, Status
+from . import inductor, timer
+from .compilers import Compilers
+from .tamper_check import TamperCheck
+from .timer import CpuTimer, CudaTimer
+
+SPIN_SECONDS = 2.0  # Longer than the judge takes between two samples of a large task.
+CARD_SHARE = 0.6  # Of the card's memory, for torch's allocator in one worker.
+COMPILER_ERRORS = (
+    "CompilationError",
+    "PTXASError",
+    "OutOfResources",
+    "BackendCompilerFailed",
+    "InductorError",
+)
+
+
+class Worker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._mapped: list[Arena] = []  # The one that the judge shares comes first.
+        self._calls = 0
+        self._last_input: Any = None
+        self._may_pause = True
+
+    def start(self, request: Json) -> Json:
+        self._device = torch.device(request["device"])
+        self._timer = CpuTimer()
+        self._compilers = None
+        if self._device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(CARD_SHARE)
+            self._timer, self._compilers = CudaTimer(request["timing"]), Compilers(self._off_card)
+        else:
+            heap.keep_freed_memory()
+        own = (timer, CpuTimer, CudaTimer, self._timer, layout, layout.Layout, Channel, Worker)
+        self._seal = TamperCheck([globals(), *map(vars, own)])
+        return {}
+
+    def load(self, request: Json) -> Json:
+        folder = Path.cwd() / "program"
+        folder.mkdir()
+        for name, text in request["files"].items():
+            (folder / name).write_text(text, encoding="utf-8")
+        sys.path.insert(0, str(folder))
+        sys.argv = ["submission.py"]
+        if request["as_script"]:
+            try:
+                runpy.run_path(str(folder / "submission.py"), run_name="__main__")
+            except SystemExit as stop:
+                if stop.code:
+                    raise
+            return {}
+        kernel = getattr(importlib.import_module(request["entry"]), "custom_kernel", None)
+        if not callable(kernel):
+            raise Fault("compile_error", "the program defines no function custom_kernel(data)")
+        self._kernel: Callable[[Any], Any] = kernel
+        self._timer.settle()
+        return {}
+
+    def map(self, request: Json) -> Json:
+        """Let go of the memory that holds the input, and take the judge's new arena if one has come."""
+        self._room, self._last_input = torch.empty(0), None
+        while self._mapped:
+            self._mapped.pop().close()
+        if self._channel.fds:
+            if not request["lent"]:  # A larger case has come, which the blocks of the last ones will not fit.
+                memory.give_back()
+            self._mapped.append(Arena(self._device, request["arena"], self._channel.fds[0]))
+        if request.get("lent"):  # Not from torch, which would keep it after the call.
+            self._mapped.append(Arena(self._device, request["lent"] + PAGE))
+            self._room = self._mapped[1].bytes
+        return {}
+
+    def rehearse(self, request: Json) -> Json:
+        self._may_pause = False
+        self._kernel(self._last_input)
+        self._timer.settle()
+        return {}
+
+    def call(self, request: Json) -> Json:
+        shared, size, reply = self._mapped[0].bytes, request["size"], dict[str, Any]()
+        if len(self._room) < size + PAGE:
+            self._last_input = None
+            self._room = private(self._device, size + PAGE)
+        # The input keeps its address for two calls, then moves: a program may rely on neither.
+        self._calls += 1
+        live = self._room[PAGE * (self._calls // 2 % 2) :][:size]
+        kernel, data = self._kernel, layout.build(request["input"], live)
+        if request["apart"]:  # For compute-sanitizer, which knows only the bounds of whole allocations.
+            data = layout.build(request["input"], shared, copy=True)
+
+        def snapshot(output: Any) -> None:
+            places = layout.Layout(self._device, end=size)
+            reply["output"] = places.add(output)
+            if places.end > len(shared):
+                raise Fault("wrong", f"returned {places.end - size:,} bytes, far more than the reference")
+            for offset, content in places.placed:
+                self._timer.copy(shared[offset : offset + len(content)], content)
+
+        self._may_pause, self._last_input = request["style"] == "plain", data
+        with contextlib.ExitStack() as stack:
+            if request["watch"] and self._compilers:
+                stack.enter_context(self._compilers.watch(reply, request["assembly"]))
+            if request["watch"]:
+                stack.enter_context(inductor.watch(reply))
+            if request["profile"]:
+                kernel = _profiled(kernel)
+            times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
+        self._seal.check()
+        if request["watch"] and self._compilers:
+            reply["reserved"] = torch.cuda.max_memory_reserved()
+        if request["audit"]:  # The judge wants to see what became of the input.
+            self._timer.copy(shared[:size], live)
+            self._timer.settle()
+        return reply | {"us": times[0], "host_us": times[1], "grew": times[2]}
+
+    @contextlib.contextmanager
+    def _off_card(self) -> Iterator[None]:
+        """Let others time on the card for as long as this worker only compiles."""
+        if not self._may_pause:
+            yield
+            return
+        self._channel.send({"compiling": True})
+        try:
+            yield
+        finally:
+            self._channel.send({"compiling": False})
+            self._channel.receive()
+
+
+def _profiled(kernel: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def run(data: Any) -> Any:
+        with torch.cuda.profiler.profile():
+            return kernel(data)
+
+    return run
+
+
+def _explain(error: BaseException, step: str) -> tuple[Status, str]:
+    """The status that an exception earns, and the error with the program's line."""
+    if isinstance(error, Fault):
+        return error.status, error.reason
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if error.__cause__ and str(error.__cause__) not in text:
+        text += f"\n{type(error.__cause__).__name__}: {error.__cause__}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith("/submission.py")]
+    if frames:
+        text += f"\nat line {frames[-1].lineno}: {frames[-1].line}"
+    if step == "start":
+        return "infra_error", text
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    from_compiler = any(kind.__name__ in COMPILER_ERRORS for kind in type(error).__mro__)
+    return "compile_error" if from_compiler or (step == "load" and not out_of_memory) else "crashed", text
+
+
+def _spin(channel: Channel) -> None:
+    """Wait awake, as the leaderboard's harness does. A core that has slept runs host code at half speed."""
+    deadline = time.monotonic() + SPIN_SECONDS
+    while time.monotonic() < deadline and not select.select([channel], [], [], 0)[0]:
+        os.sched_yield()
+
+
+def work(channel: Channel) -> None:
+    worker = Worker(channel)
+    steps = {name: getattr(worker, name) for name in ("start", "load", "map", "rehearse", "call")}
+    while (request := channel.receive(max_fds=1))["step"] != "end":
+        try:
+            reply = steps[request["step"]](request)
+        except BaseException as error:  # noqa: BLE001 - whatever a candidate raises is its verdict
+            status, reason = _explain(error, request["step"])
+            reply = {"status": status, "reason": reason}
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+        channel.send(reply | {"nonce": request["nonce"]})
+        if request.get("style") in ("timed", "late") and torch.cuda.is_initialized():
+            _spin(channel)
+
+
+if __name__ == "__main__":
+    work(Channel(int(sys.argv[1])))

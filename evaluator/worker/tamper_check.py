@@ -1,0 +1,42 @@
+"""Notices a candidate that has put its own code into the worker's path.
+
+This runs in the candidate's process, so it stops the plain attempts only. Behind it stand the judge's
+clock and the floor.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from ..protocol import Fault
+
+TENSOR_METHODS = frozenset(dir(torch._C.TensorBase))
+
+
+class TamperCheck:
+    def __init__(self, namespaces: Sequence[Mapping[str, Any]]) -> None:
+        self._namespaces = namespaces
+        self._sealed = self._contents()
+
+    def check(self) -> None:
+        for sealed, found in zip(self._sealed, self._contents(), strict=True):
+            for name in sealed.keys() | found.keys():
+                if sealed.get(name) is not found.get(name):
+                    raise Fault("rejected", f"changed the judge's code: it replaced `{name}`")
+        # `torch.set_default_device` is a mode too, and harmless.
+        modes = [
+            m for m in torch.overrides._get_current_function_mode_stack() if type(m) is not DeviceContext
+        ]
+        if modes or torch._C._len_torch_dispatch_stack() or sys.gettrace() or sys.getprofile():
+            raise Fault(
+                "rejected", "left a torch mode or a trace function on, which would run inside the judge"
+            )
+
+    def _contents(self) -> list[dict[str, Any]]:
+        own = [{k: v for k, v in names.items() if not k.startswith("__")} for names in self._namespaces]
+        return [*own, {k: v for k, v in vars(torch.Tensor).items() if k in TENSOR_METHODS}]

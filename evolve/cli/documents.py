@@ -1,0 +1,52 @@
+"""What `--json` prints. These fields are part of the command contract: add to them, but change none."""
+
+from __future__ import annotations
+
+from ..evaluator.protocol import Json
+from ..search.archive import Archive
+from ..storage.records import Candidate, Evaluation
+
+
+def candidate_json(archive: Archive, candidate: Candidate) -> Json:
+    return {
+        "id": candidate.id,
+        "parent": candidate.parent,
+        "origin": candidate.origin,
+        "status": candidate.status,
+        "reason": candidate.reason,
+        "time_us": candidate.time_us,
+        "error_us": candidate.error_us,
+        "score": candidate.score,
+        "path": str(archive.store.path(candidate.digest)) if candidate.digest else None,
+        "note": candidate.note,
+        "knobs": candidate.knobs,
+        "ticket": candidate.ticket,
+        "created": candidate.created,
+        "finished": candidate.finished,
+    }
+
+
+def run_json(archive: Archive, candidates: list[Candidate]) -> Json:
+    leader, machine = archive.leader(), archive.machine
+    baseline_us = archive.result(leader).baseline_us if leader else machine and machine.baseline_us
+    confirmations = archive.store.select(Evaluation, "WHERE mode = 'confirm' ORDER BY number")
+    return {
+        "name": archive.store.folder.resolve().name,
+        "task": archive.problem.name,
+        "gpu": archive.gpu,
+        "baseline_us": baseline_us,
+        "best": candidate_json(archive, leader) if leader else None,
+        "candidates": [candidate_json(archive, candidate) for candidate in candidates],
+        "confirmations": [_confirmation(evaluation) for evaluation in confirmations],
+    }
+
+
+def _confirmation(evaluation: Evaluation) -> Json:
+    result = evaluation.result
+    return {
+        "id": evaluation.candidate,
+        "rival": evaluation.rival,
+        "verdict": result.comparison.verdict if result.comparison else None,
+        "promoted": bool(evaluation.promoted),
+        "seconds": result.seconds,
+    }

@@ -1,0 +1,1 @@
+"""The ways out of a run, with one file for each form."""

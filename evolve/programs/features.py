@@ -1,0 +1,88 @@
+"""What kind of kernel a program is, by patterns in its source. This sorts and describes; it never judges."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+
+from ..evaluator.protocol import Result
+from .program import MAX_LINES
+
+MAX_CHARACTERS = 200_000  # Every pattern reads all of these.
+AXES = ("language", "launches", "strategy", "loads", "registers")
+PATTERNS = {
+    "Triton": r"@(triton|gluon)\.jit|@jit\b",
+    "CUDA": r"__global__",
+    "C": r"\bCDLL\b|\bcdll\b",
+    "torch.compile": r"torch\.compile",
+    "NVRTC": r"nvrtcCompileProgram|_compile_kernel",
+    "load_inline": r"load_inline\(",
+    "CUB": r"\bcub::",
+    "atomics": r"\batomic(Add|Inc|CAS|Exch|Max|Min)|tl\.atomic_|[\"\s](red|atom)\.\w",
+    "persistent grid": r"multi_processor_count|multiProcessorCount|num_programs\(0\)\s*+[,)*]"
+    r"|\+=\s*+[^=\n]*gridDim",
+    "polling": r"\bld\.(relaxed|acquire|volatile)|volatile\s*+=\s*+True",
+    "fence": r"__threadfence|\bfence\.|membar",
+    "cooperative groups": r"cooperative_groups",
+    "thread block clusters": r"__cluster_dims__|\bmapa\b|shared::cluster",
+    "dependent launch": r"griddepcontrol|gdc_wait|launch_pdl",
+    "evict-first loads": r"evict_first|\.cs\b|__ldcs|no_allocate",
+    "read-only loads": r"\.nc\b|__ldg\b",
+    "vector loads": r"\.v[248]\.|\b(float|u?int|double)[24]\b",
+    "asynchronous copies": r"cp\.async|memcpy_async|tensor_descriptor",
+    "prefetching": r"prefetch|L2::(64|128|256)B",
+    "warp shuffles": r"__shfl|shfl\.sync|__reduce_[a-z]++_sync",
+    "shared memory": r"__shared__",
+    "tensor cores": r"tl\.dot\(|\bw?gmma|\bw?mma(\.|::)",
+    "fp64 accumulation": r"\bdouble\b|float64|\.f64\b",
+    "unrolling": r"#pragma unroll|static_range",
+    "inline PTX": r"\basm\b|inline_asm",
+    "autotuning": r"triton\.autotune",
+    "CUDA graphs": r"CUDAGraph|cuGraph",
+    "OpenMP": r"#pragma omp",
+}
+COMMENT = re.compile(r"(?<!\S)(?:#(?![a-z])|//).*")  # `#pragma` and `#include` are no comments.
+
+
+@dataclass(frozen=True)
+class Technique:
+    name: str
+    line: int  # The first that shows it, from 1.
+
+
+def techniques(source: str) -> list[Technique]:
+    return list(_techniques(source))
+
+
+@functools.lru_cache(maxsize=16)
+def _techniques(source: str) -> list[Technique]:
+    lines = source.split("\n", MAX_LINES)[:MAX_LINES]
+    code = COMMENT.sub("", "\n".join([line[:500] for line in lines])[:MAX_CHARACTERS])
+    found = ((name, re.search(pattern, code)) for name, pattern in PATTERNS.items())
+    return [Technique(name, code.count("\n", 0, match.end()) + 1) for name, match in found if match]
+
+
+def language(source: str) -> str:
+    return _language({technique.name for technique in techniques(source)})
+
+
+def cell(source: str, result: Result) -> str:
+    """The program's place in the MAP-Elites grid: one word for each of `AXES`."""
+    used = {technique.name for technique in techniques(source)}
+    launches = len(result.kernels)
+    registers = max((kernel.registers for kernel in result.kernels), default=0)
+    strategies = {"persistent grid": "persistent", "polling": "polling", "atomics": "atomic"}
+    loads = {"asynchronous copies": "async", "evict-first loads": "evict-first"}
+    words = (
+        _language(used),
+        "3+" if launches > 2 else str(launches),
+        next((word for name, word in strategies.items() if name in used), "staged"),
+        next((word for name, word in loads.items() if name in used), "cached"),
+        next((f"≤{limit}" for limit in (32, 64, 128) if registers <= limit), ">128"),
+    )
+    return " ".join(words)
+
+
+def _language(used: set[str]) -> str:
+    return next((name for name in ("CUDA", "Triton", "C") if name in used), "PyTorch")

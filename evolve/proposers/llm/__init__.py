@@ -1,0 +1,1 @@
+"""Asks a model at an OpenAI-compatible endpoint for new programs."""

@@ -1,0 +1,185 @@
+"""From a plan to a prompt: gathers what the archive knows, and renders the templates."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..evaluator.protocol import Result, UsageError
+from ..programs import features, program
+from ..search.archive import Archive
+from ..search.selection import Plan
+from ..storage.records import Candidate, Ticket
+from ..support.text import floor_gap
+
+BUILT_IN = Path(__file__).parents[1] / "prompts"
+FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
+SEEDS = 16  # They come first in a run.
+OUTGROWN = 0.8  # Of the time of `torch.compile`. A faster parent has little to learn from Inductor's code.
+MAX_ASIDE = 16_000  # Characters of a program or a reply that is shown beside the parent.
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """A program as a template sees it."""
+
+    id: str
+    note: str
+    source: str
+    language: str
+    result: Result
+    counters: dict[str, list[str]]  # By kernel.
+    knobs: dict[str, dict[str, float]]  # The best time at each value that has been tried.
+    knob_warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    idea: str
+    status: str
+    reason: str | None
+    time_us: float | None  # After any tuning.
+    parent_us: float | None
+    settings: int
+
+
+def read_overrides(folder: Path) -> dict[str, str]:
+    names = sorted(path.name for path in BUILT_IN.glob("*.j2"))
+    files = sorted(folder.glob("*.j2"))
+    if not files:
+        raise UsageError(
+            f"There is no .j2 template in {folder}. Copy those you want to change from {BUILT_IN}."
+        )
+    overrides = {file.name: program.read(file, "template") for file in files}
+    for name, text in overrides.items():
+        if name not in names and not any(name in other for other in overrides.values()):
+            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+            raise UsageError(
+                f"{folder / name} overrides nothing, and none includes it. Did you mean {nearest}?"
+            )
+        try:
+            jinja2.Environment().parse(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(
+                f"{folder / name}, line {error.lineno}: {error.message} Mend the template."
+            ) from None
+    return overrides
+
+
+class Prompter:
+    def __init__(self, archive: Archive, overrides: Mapping[str, str], hint: str | None) -> None:
+        self.archive, self.hint = archive, hint
+        self.templates = ImmutableSandboxedEnvironment(
+            loader=jinja2.ChoiceLoader([jinja2.DictLoader(overrides), jinja2.FileSystemLoader(BUILT_IN)]),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+            auto_reload=False,
+        )
+        self.templates.filters |= {"fenced": _fenced, "floor_gap": floor_gap}
+
+    def render(self, plan: Plan, number: int, lean: bool) -> str:
+        """A `lean` prompt holds the parent and little else, for a model with a short context."""
+        archive, failure = self.archive, plan.failure
+        others = [self._exhibit(other) for other in plan.others]
+        leader = archive.leader()
+        facts = {
+            "number": number,
+            "operator": "rewrite" if lean and plan.operator == "crossover" else plan.operator,
+            "task": archive.brief,
+            "rules": archive.store.get("settings"),
+            "gpu": archive.gpu,
+            "card": archive.machine,
+            "best_us": leader.time_us if leader else None,
+            "parent": self._exhibit(plan.parent),
+            "others": [
+                other
+                for other in others
+                if not lean and (len(other.source) < MAX_ASIDE or plan.operator == "crossover")
+            ],
+            "failure": failure,
+            "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
+            "compiled": None if lean else self._compiled(plan.parent),
+            "history": [] if lean else self._history(),
+            "hint": self.hint,
+            "lean": lean,
+        }
+        try:
+            return self.templates.get_template("prompt.j2").render(facts).strip() + "\n"
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            raise UsageError(
+                f"A prompt template fails: {error}. Mend it, and give --prompts again."
+            ) from None
+
+    def _exhibit(self, candidate: Candidate) -> Exhibit:
+        source, profile = self.archive.source(candidate), self.archive.latest(candidate, "profile")
+        knobs: dict[str, dict[str, float]] = {}
+        timed = "WHERE structure = ? AND score IS NOT NULL ORDER BY score LIMIT 200"
+        for variant in self.archive.store.select(Candidate, timed, candidate.structure):
+            for name, value in variant.knobs.items():
+                knobs.setdefault(name, {}).setdefault(repr(value), variant.time_us or 0)
+        counters: dict[str, list[str]] = {}
+        for name, reading in profile.result.counters.items() if profile else ():
+            kernel, _, counter = name.rpartition(": ")
+            counters.setdefault(kernel, []).append(f"{counter}: {reading}")
+        return Exhibit(
+            candidate.id,
+            candidate.note,
+            source,
+            features.language(source),
+            self.archive.result(candidate),
+            counters,
+            {name: times for name, times in knobs.items() if len(times) > 1},
+            program.knob_warnings(source),
+        )
+
+    def _compiled(self, parent: Candidate) -> Result | None:
+        """The result of a seed that uses `torch.compile`, until the search has left it well behind."""
+        if self.archive.brief.format == "built_in":
+            return None
+        for seed in self.archive.store.select(Candidate, "WHERE number <= ? AND origin = 'seed'", SEEDS):
+            if seed.score and (result := self.archive.result(seed)).inductor:
+                ahead = parent.origin != "seed" and parent.score and parent.score < OUTGROWN * seed.score
+                return None if ahead else result
+        return None
+
+    def _reply(self, failure: Candidate) -> str | None:
+        ticket = self.archive.store.first(Ticket, "WHERE id = ?", failure.ticket)
+        return ticket.reply[-MAX_ASIDE:] if ticket and ticket.reply else None
+
+    def _history(self) -> list[Attempt]:
+        """The ideas behind the fastest structures, and the latest ideas. Oldest first."""
+        store, machine = self.archive.store, self.archive.machine
+        baseline_us = machine.baseline_us if machine else None
+        rows = store.rows(
+            """
+            SELECT note, status, reason, structures.score * ?1, parent_score * ?1, coalesce(tried, 1)
+            FROM candidates JOIN tickets ON tickets.id = ticket
+            LEFT JOIN structures ON structures.id = structure
+            WHERE note != '' AND status != 'duplicate' AND candidates.number IN (
+                SELECT number FROM (
+                    SELECT candidates.number FROM tickets CROSS JOIN candidates ON ticket = tickets.id
+                    WHERE digest IS NOT NULL ORDER BY tickets.number DESC LIMIT ?2)
+                UNION SELECT (SELECT min(number) FROM candidates WHERE structure = fastest.id) FROM (
+                    SELECT id FROM structures WHERE id IN (SELECT structure FROM residents)
+                    ORDER BY score LIMIT ?3) AS fastest)
+            ORDER BY candidates.number
+            """,
+            baseline_us,
+            RECENT,
+            FASTEST,
+        )
+        return [Attempt(*row) for row in rows]
+
+
+def _fenced(text: str, label: str = "") -> str:
+    """In a fence that nothing in the text can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{label}\n{text.rstrip()}\n{fence}"

@@ -1,0 +1,1 @@
+"""Tries other values for a program's knobs."""

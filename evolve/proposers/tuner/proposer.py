@@ -1,0 +1,121 @@
+"""The tuner: chooses which structure is worth another trial, and turns its knobs."""
+
+from __future__ import annotations
+
+import json
+import math
+import random
+from dataclasses import dataclass, field
+
+from ...programs import program
+from ...search.archive import Archive
+from ...search.population import HOPELESS
+from ...storage.records import Structure
+from .sampling import Family, Grid, Point
+
+FIRST_TRIALS = 3  # Before a structure is judged.
+CONTENDERS = 24
+NEWCOMERS = f"""
+    INDEXED BY untuned WHERE untried > 0 AND tried IN {tuple(range(FIRST_TRIALS + 1))} AND score < ?
+    ORDER BY tried, score"""
+TRIALS = """
+    SELECT number, knobs_json, status, score FROM candidates WHERE structure = ? AND number >= ?
+    ORDER BY number"""
+
+
+@dataclass
+class Subject:
+    """A structure that is being tuned."""
+
+    grid: Grid
+    family: Family
+    taken: set[Point] = field(default_factory=set)
+    waiting: dict[int, Point] = field(default_factory=dict)  # By the candidate's number.
+    read: int = 0  # The last candidate that it knows of.
+
+    def read_up(self, trials: list[tuple[int, str, str, float | None]]) -> None:
+        settings, results = json.loads(f"[{','.join(trial[1] for trial in trials)}]"), []
+        for (number, _, status, score), setting in zip(trials, settings, strict=True):
+            point = self.grid.point(setting) if number > self.read else self.waiting.pop(number, None)
+            if point is None:
+                continue
+            self.taken.add(point)
+            if status == "queued":
+                self.waiting[number] = point
+            elif status != "infra_error":
+                results.append((point, score or math.inf))
+        self.read = max(self.read, trials[-1][0] if trials else 0)
+        self.family.tell(self.grid, results)
+
+
+class Tuner:
+    name, share = "tuner", 2.0
+    pending, will_retry, trouble = (), False, None
+
+    def __init__(self, archive: Archive, seed: int) -> None:
+        self.archive, self.store, self.made = archive, archive.store, 0
+        self.chance = random.Random(f"{seed} {self.store.value('SELECT max(number) FROM candidates')}")
+        self.subjects: dict[str, Subject] = {}
+
+    @property
+    def stuck(self) -> bool:
+        return self.store.first(Structure, "WHERE untried > 0") is None
+
+    def collect(self) -> None:
+        """Its proposals go straight to the queue."""
+
+    def propose(self, hungry: bool) -> bool:
+        """Only when the executor would wait: the later a setting is chosen, the more is known."""
+        while hungry and (contenders := self._contenders()):
+            structure = self._choose(contenders)
+            self._catch_up([*contenders, structure])
+            subject = self.subjects[structure.id]
+            if len(subject.taken) < subject.grid.size:
+                subject.taken.add(point := subject.family.ask(subject.grid, subject.taken))
+                parent, setting = self.archive.candidate(structure.best), subject.grid.setting(point)
+                turned = [
+                    f"{name} = {value!r}" for name, value in setting.items() if value != parent.knobs[name]
+                ]
+                source = program.with_knobs(self.archive.source(parent), setting)
+                self.archive.add(source, "tuner", ", ".join(turned), parent)
+                self.made += 1
+                return True
+            with self.store.transaction():
+                self.store.execute("UPDATE structures SET untried = 0 WHERE id = ?", structure.id)
+        return False
+
+    def _contenders(self) -> list[Structure]:
+        return self.store.select(Structure, "WHERE untried > 0 ORDER BY score LIMIT ?", CONTENDERS)
+
+    def _choose(self, contenders: list[Structure]) -> Structure:
+        """A few trials for each newcomer, and after that by promise."""
+        if newcomer := self.store.first(Structure, NEWCOMERS, HOPELESS * contenders[0].score):
+            return newcomer
+        return self.chance.choices(contenders, [_promise(each, contenders) for each in contenders])[0]
+
+    def _catch_up(self, structures: list[Structure]) -> None:
+        """The archive is the tuner's memory, so a resumed run goes on where it was."""
+        self.subjects = {each.id: self.subjects[each.id] for each in structures if each.id in self.subjects}
+        for structure in structures:
+            subject = self.subjects.get(structure.id) or self._admit(structure)
+            since = min(subject.waiting, default=subject.read + 1)
+            subject.read_up(self.store.rows(TRIALS, structure.id, since))
+
+    def _admit(self, structure: Structure) -> Subject:
+        grid = Grid(program.knobs(self.archive.source(self.archive.candidate(structure.best))))
+        relatives = (other.family for other in self.subjects.values() if other.family.takes(grid))
+        self.subjects[structure.id] = Subject(grid, next(relatives, None) or Family(grid, self.chance))
+        return self.subjects[structure.id]
+
+
+def _promise(structure: Structure, contenders: list[Structure]) -> float:
+    """More for being near the front, for a large grid, and for a recent gain.
+
+    Nearness is first of all to the best in its own language, so that no language goes untuned.
+    """
+    language = structure.cell.split()[0]
+    front = next(other.score for other in contenders if other.cell.split()[0] == language)
+    gap, language_gap = structure.score / front - 1, front / contenders[0].score - 1
+    size = structure.tried + structure.untried
+    nearness = 1 / ((1 + (gap / 0.02) ** 2) * (1 + language_gap / 0.05))
+    return nearness * math.pow(min(size, 2000), 0.7) / (1 + structure.stale**2 / min(size, 1000))

@@ -1,0 +1,1 @@
+"""A run's folder. All SQL is in this package."""

@@ -1,0 +1,102 @@
+"""The rows of a run's archive. Each class has the columns of its table in `schema.sql`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+from ..evaluator.protocol import Mode, Result, Status
+from ..programs.knobs import Value
+
+Origin = Literal["seed", "tuner", "llm", "agent"]
+Operator = Literal["edit", "rewrite", "crossover", "port", "repair"]
+FAILURES = ("wrong", "rejected", "compile_error", "crashed", "timeout")  # The kernel's own.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    TABLE: ClassVar = "candidates"
+
+    number: int
+    id: str
+    parent: str | None
+    origin: Origin
+    note: str  # A seed's file name, the knobs that the tuner turned, or a model's idea.
+    island: int
+    ticket: str | None
+    repairs: int  # How many more times a failure of this one may be sent back.
+    created: float
+    digest: str | None = None  # None where a reply gave no program.
+    fingerprint: str | None = None
+    structure: str | None = None
+    knobs_json: str = "{}"
+    status: Status = "queued"
+    reason: str | None = None
+    time_us: float | None = None  # The latest, not the luckiest.
+    error_us: float | None = None
+    score: float | None = None
+    finished: float | None = None
+
+    @cached_property
+    def knobs(self) -> dict[str, Value]:
+        return dict(json.loads(self.knobs_json))
+
+    @property
+    def caption(self) -> str:
+        return f"{self.origin}: {self.note}" if self.note else self.origin
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    TABLE: ClassVar = "evaluations"
+
+    number: int
+    candidate: str
+    mode: Mode
+    rival: str | None
+    machine: int
+    status: Status
+    promoted: bool
+    result_json: str
+    finished: float
+
+    @cached_property
+    def result(self) -> Result:
+        return Result.from_json(json.loads(self.result_json))
+
+
+@dataclass(frozen=True)
+class Ticket:
+    TABLE: ClassVar = "tickets"
+
+    number: int
+    id: str
+    operator: Operator
+    parent: str
+    parent_score: float | None  # When the prompt was made.
+    others: str  # The ids of the other programs in the prompt, between spaces.
+    island: int
+    repairs: int  # What the child will have.
+    created: float
+    prompt: str
+    model: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    reply: str | None = None
+
+
+@dataclass(frozen=True)
+class Structure:
+    TABLE: ClassVar = "structures"
+
+    id: str
+    best: str  # Its fastest candidate, which alone stands for it in the population.
+    score: float
+    cell: str  # The best one's features, between spaces, in the order of `features.AXES`.
+    tried: int  # Settings of its knobs, with those in the queue.
+    untried: int
+    stale: int  # Settings tried since the best one.
+    asked: int  # Times that it has been a prompt's parent.

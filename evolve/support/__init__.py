@@ -1,0 +1,1 @@
+"""Small helpers for paths, text and threads, which any other part may use."""

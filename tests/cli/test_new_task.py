@@ -1,0 +1,77 @@
+"""`new-task`, and the commands of docs/own-task.md as a new user types them."""
+
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from driving import ROOT, evolve, saved, shown
+
+from evolve.evaluator import formats
+
+GUIDE = (ROOT / "docs/own-task.md").read_text(encoding="utf-8")
+CPU = "--gpu", "cpu"
+
+
+@pytest.fixture(autouse=True)
+def as_a_new_user(tmp_path, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "EVOLVE_MODEL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(language):
+    return re.findall(f"```{language}\n(.*?)```", GUIDE, re.DOTALL)
+
+
+def follow(commands, *options):
+    """On the CPU, and with no search beyond the seeds."""
+    more = {"check": CPU, "run": (*CPU, "--iterations", 0, *options)}
+    words = [shlex.split(line)[1:] for line in commands.splitlines()]
+    return "".join(evolve(*command, *more.get(command[0], ())) for command in words)
+
+
+def refused(program, task):
+    verdict = json.loads(
+        evolve("check", saved("wrong.py", program), "--task", task, *CPU, "--json", status=1)
+    )
+    assert verdict["status"] == "wrong"
+    return verdict["reason"]
+
+
+@pytest.mark.parametrize("name", ["my tasks/norm", "vectorsum"])
+def test_new_task_prints_a_command_that_finds_it_and_overwrites_nothing(name):
+    *command, task = shlex.split(evolve("new-task", name).splitlines()[-1])
+    assert command == ["evolve", "run", "--task"] and formats.find(task).format == "gpu_mode"
+    saved(f"{name}/reference.py", "mine")
+    assert "overwrites nothing" in evolve("new-task", name, status=2)
+    assert Path(name, "reference.py").read_text() == "mine"
+
+
+def test_the_guide_with_a_folder():
+    first, rest = blocks("sh")[0].split("\n", 1)
+    follow(first)
+    saved("my_norm/task.yml", Path("my_norm/task.yml").read_text().replace("2048", "256"))
+    said = follow(rest, "--seed-file", "my_norm/submission.py")
+    starter = Path("my_norm/submission.py").read_text()
+    assert "the task's check passes" not in said and Path("fast_norm.py").read_text() == starter
+    assert "not close" in refused(starter.replace("x + residual", "x + 0"), "my_norm")
+
+
+def test_the_guide_with_a_kernelbench_file():
+    problem, solution = (block.replace("1024", "256") for block in blocks("python"))
+    saved("gate.py", problem), saved("mine.py", solution)
+    follow(blocks("sh")[1])
+    assert [candidate["status"] for candidate in shown()["candidates"]] == ["ok", "ok"]  # Eager and compiled.
+    assert "signed" in refused(solution.replace("mul_(x)", "mul_(x.abs())"), "gate.py")
+
+    original, models = runpy.run_path("gate.py"), []
+    for kind in (original["Model"], runpy.run_path("fast_gate.py")["ModelNew"]):
+        torch.manual_seed(7)
+        models.append(kind(*original["get_init_inputs"]()).requires_grad_(False))
+    inputs = original["get_inputs"]()
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.allclose(*(model(*inputs) for model in models))

@@ -1,0 +1,126 @@
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from driving import ROOT, SUM
+
+from evolve.evaluator.judge.gpu_lock import GpuLock
+from evolve.evaluator.protocol import Job
+from evolve.evaluator.sandbox import builds
+from evolve.support.threads import spawn
+
+CARD = "test-turns"
+
+
+def enters(kind):
+    """Another thread asks for a turn. The event is set once it has had it."""
+    entered = threading.Event()
+
+    def enter():
+        with contextlib.closing(GpuLock(CARD)) as other, getattr(other, kind)():
+            entered.set()
+
+    threading.Thread(target=enter, daemon=True).start()
+    return entered
+
+
+@pytest.fixture
+def turn():
+    with contextlib.closing(GpuLock(CARD)) as turn:
+        yield turn
+
+
+@pytest.mark.parametrize(("held", "wanted"), [("alone", "alone"), ("alone", "shared"), ("shared", "alone")])
+def test_timing_has_the_card_alone(turn, held, wanted):
+    with getattr(turn, held)():
+        assert not (entered := enters(wanted)).wait(0.2)
+    assert entered.wait(10)
+
+
+def test_many_prepare_at_once_and_one_that_compiles_is_in_no_ones_way(turn):
+    with turn.shared():
+        assert enters("shared").wait(10)
+        with turn.away():
+            assert enters("alone").wait(10)
+
+
+def test_newcomers_queue_behind_one_that_waits_to_time(turn):
+    with turn.shared():
+        timer = enters("alone")
+        time.sleep(0.3)
+        assert not (newcomer := enters("shared")).wait(0.2)
+    assert newcomer.wait(10) and timer.is_set()
+
+
+def test_a_turn_dies_with_its_process():
+    code = f"from evolve.evaluator.judge.gpu_lock import Turn\nwith GpuLock({CARD!r}).alone(): print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, cwd=ROOT) as run:
+        run.stdout.readline()
+        assert not (entered := enters("alone")).wait(0.2)
+        run.kill()
+    assert entered.wait(10)
+
+
+def test_a_build_lock_is_cleared_only_when_no_one_is_building():
+    with builds.cache("load_inline", "tools") as folder:
+        (lock := folder / "extensions/sum/lock").parent.mkdir(parents=True)
+        lock.touch()
+        (folder / "extensions/odd/lock").mkdir(parents=True)
+        with builds.cache("load_inline", "tools"):
+            assert lock.exists()
+    with builds.cache("load_inline", "tools") as again:
+        assert again == folder and not lock.exists()
+
+
+def test_quick_builds_push_out_only_each_other(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(builds, "KEPT", 4)
+    with builds.cache("load_inline", "tools") as slow:
+        pass
+    with builds.cache("in use", "tools") as in_use:
+        for number in range(20):
+            with builds.cache(str(number), "tools"):
+                pass
+        assert slow.exists() and in_use.exists() and len(list(in_use.parent.iterdir())) <= 6
+
+
+def test_an_urgent_job_passes_one_that_waits_to_time(turn):
+    with turn.shared():
+        timer = enters("alone")
+        time.sleep(0.3)
+        with contextlib.closing(GpuLock(CARD, urgent=True)) as urgent, urgent.shared():
+            assert not timer.is_set()
+    assert timer.wait(10)
+
+
+def test_waiting_for_another_workers_build_frees_the_card(tmp_path):
+    """Or the builder could not get the card back to finish, behind a third that waits to time."""
+    code = f"""
+import contextlib, os
+from torch.utils.file_baton import FileBaton
+from evolve.evaluator.compilers import Compilers
+
+@contextlib.contextmanager
+def off_card():
+    builder.release()
+    yield
+
+builder = FileBaton({str(tmp_path / "lock")!r})
+assert builder.try_acquire()
+Compilers(off_card)
+FileBaton({str(tmp_path / "lock")!r}).wait()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=ROOT)
+
+
+def test_a_judge_says_when_it_waits_for_another_run(cpu, caplog):
+    with contextlib.closing(GpuLock("cpu")) as other_run, other_run.alone():
+        job = spawn(lambda: cpu.evaluate(Job(SUM)))
+        deadline = time.monotonic() + 30
+        while not caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert "Waiting for another evolve run" in caplog.text and not job.done()
+    assert job.result().status == "ok"

@@ -1,0 +1,59 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evolve.evaluator.judge import stats
+
+GPU = stats.GPU
+times = st.lists(st.floats(1, 1e6), min_size=1, max_size=80)
+
+
+def rounds(chance, mean):
+    """A confirmation's samples, with noise of 1% a sample and of 0.1% a process."""
+    processes = [chance.gauss(mean, 0.001 * mean) for _ in range(GPU.rounds)]
+    return [[chance.gauss(mu, 0.01 * mean) for _ in range(GPU.confirmed // GPU.rounds)] for mu in processes]
+
+
+def verdicts(gain, trials):
+    chance = random.Random(0)
+    return [
+        stats.compare(rounds(chance, 75 * (1 - gain)), rounds(chance, 75), GPU).verdict for _ in range(trials)
+    ]
+
+
+def test_noise_is_too_close_to_call():
+    assert set(verdicts(0, 200)) == {"too_close"}
+
+
+def test_one_percent_is_called_either_way():
+    assert verdicts(0.01, 100).count("faster") >= 90
+    assert verdicts(-0.01, 100).count("slower") >= 90
+
+
+def test_one_lucky_process_does_not_win():
+    assert stats.compare([[70.0] * 50, [75.0] * 50], [[75.0] * 50] * 2, GPU).verdict == "too_close"
+
+
+def test_a_rare_stall_is_dropped_but_a_habit_counts():
+    assert stats.estimate([75.0] * 99 + [5000.0], GPU).mean == 75
+    assert stats.estimate([75.0] * 90 + [175.0] * 10, GPU).mean > 83
+
+
+def test_the_interval_holds_the_true_mean_95_times_in_100():
+    chance = random.Random(1)
+    estimates = [stats.estimate([chance.gauss(75, 1) for _ in range(60)], GPU) for _ in range(1000)]
+    assert sum(abs(e.mean - 75) < e.error for e in estimates) == pytest.approx(950, abs=25)
+
+
+@given(times)
+def test_an_estimate_lies_among_its_samples_in_any_order(samples):
+    estimate = stats.estimate(samples, GPU)
+    assert min(samples) * (1 - 1e-9) <= estimate.mean <= max(samples) * (1 + 1e-9)
+    assert estimate == stats.estimate(samples[::-1], GPU)
+
+
+@given(times, times)
+def test_two_programs_are_never_each_faster(a, b):
+    assert {stats.compare([a], [b], GPU).verdict, stats.compare([b], [a], GPU).verdict} != {"faster"}
