@@ -18,15 +18,11 @@ from .executors import Executor, placing
 from .executors.cluster import on_ray
 from .executors.local import Local
 from .export.submission import Export, export
-from .proposers import Proposer, prompting
+from .proposers import prompting
 from .proposers.agent import Study
 from .proposers.llm import proposer as llm
-from .proposers.tuner.proposer import Tuner
 from .search import creation
 from .search.archive import Archive
-from .search.budget import Budget
-from .search.loop import TICK, Loop
-from .search.referee import Duty, Referee
 from .settings import FIXED, PER_COMMAND, PLACE, Settings, resolve
 from .storage import folders
 from .storage.records import Candidate, Ticket
@@ -52,6 +48,7 @@ class Run:
     def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
         """Make a run and queue its seeds. With `queue_only`, its card need not be here."""
         settings = resolve({}, (), options)
+        proposers.check(settings)
         if settings.prompts:
             prompting.read_overrides(Path(settings.prompts))
         if "llm" in settings.proposers and not queue_only and settings.iterations != 0:
@@ -71,26 +68,31 @@ class Run:
 
     @property
     def candidates(self) -> list[Candidate]:
-        return self._store.select(Candidate, "ORDER BY number")
+        return self._archive.candidates()
 
     def source(self, id: str) -> str:
         return self._archive.source(self._archive.candidate(id))
 
-    def search(self, _watch: Callable[[Budget], None] = lambda _: None, **options: Any) -> str:
+    def search(self, _watch: Callable[[Snapshot], None] = lambda _: None, **options: Any) -> str:
         """Evaluate the queue, and search on until a limit is reached. Returns which."""
         started = time.monotonic()
         with folders.evaluating(self.folder), self._logged():
             gpu = placing.moved(self._archive.gpu, self._resolve(options), asked="gpu" in _given(options))
             settings = self._settle(options)
-            proposers = self._proposers(settings) if settings.iterations != 0 else []
+            inbox.recover(Study(self._archive, settings))
+            proposals = Proposals(
+                proposers.create(self._archive, settings) if settings.iterations != 0 else [], settings
+            )
             with self._executor(gpu, settings) as executor:
                 self._archive.prepare_search()
+                self._archive.write_best()  # A kill can leave best.py behind the archive.
+                loop = Loop(self._archive, executor, proposals, settings, started)
                 try:
-                    why = Loop(self._archive, executor, proposers, Budget(settings, started), _watch).run()
-                finally:
-                    for proposer in proposers:  # A reply that has come is kept, even after Ctrl-C.
-                        with contextlib.suppress(UsageError):
-                            proposer.collect()
+                    why = loop.run(_watch)
+                except KeyboardInterrupt:
+                    loop.record_results()
+                    raise
+            proposals.raise_trouble()
             log.info(f"Stopped after {time.monotonic() - started:.0f} s: {why}.")
         return why
 
@@ -114,18 +116,18 @@ class Run:
     def propose(self, count: int, **options: Any) -> list[Candidate]:
         """Queue so many of a model's proposals, without evaluating them."""
         settings, before = self._settle(options | {"iterations": count}), self._store.next_number(Candidate)
-        budget = Budget(settings, time.monotonic())
         with self._logged():
-            model = llm.Llm(Study(self._archive, settings), settings, evaluated=False)
-            while not (why := budget.closed(self._archive, [model])) or model.pending:
-                if why or not model.propose(hungry=True):
+            model = llm.Llm(self._archive, settings, evaluated=False)
+            proposals = Proposals([model], settings)
+            while not (why := proposals.supply().limit_reached) or model.pending:
+                if why or not proposals.make_one(worker_is_idle=False):
                     if model.trouble and not model.will_retry and not model.pending:
                         raise UsageError(model.trouble)
-                    wait(list(model.pending) or [Future()], TICK, FIRST_COMPLETED)
+                    wait(list(model.pending) or [Future()], TICK_SECONDS, FIRST_COMPLETED)
                     model.collect()
             if model.made < count:
                 log.warning(f"Stopped early: {why}.")
-        return self._store.select(Candidate, "WHERE number >= ? AND origin = 'llm'", before)
+        return [each for each in self._archive.candidates(since=before) if each.origin == "llm"]
 
     def export(self, path: str | Path, id: str | None = None, **options: Any) -> Export:
         """Write the best kernel, or another, as a submission. One that is not confirmed yet is, first."""
@@ -144,8 +146,9 @@ class Run:
     def _confirm(self, candidate: Candidate, settings: Settings) -> Candidate:
         gpu = placing.moved(self._archive.gpu, settings, asked=False)
         with self._executor(gpu, replace(settings, workers=1)) as executor:
-            referee, duty = Referee(self._archive, settings), Duty(candidate, "confirm")
-            referee.record(duty, result := executor.submit(referee.job(duty)).result())
+            request = EvalRequest(candidate, "confirm")
+            result = executor.submit(job(self._archive, settings, request)).result()
+            Promotion(self._archive).record(request, result)
         if result.status == "infra_error":
             raise UsageError(f"The machine failed: {result.reason}\nTry again, or try `evolve doctor`.")
         return self._archive.candidate(candidate.id)
@@ -155,6 +158,7 @@ class Run:
         kept, given = self._store.get("settings"), _given(options)
         placed = given if given.keys() & PLACE else self._place | given
         settings = resolve(kept, self._store.get("chosen", []), placed)
+        proposers.check(settings)
         if settings.task != kept["task"] and formats.find(str(settings.task)) == self._archive.problem:
             settings = replace(settings, task=kept["task"])  # The same task, by another path.
         now = settings.to_json()
@@ -175,24 +179,6 @@ class Run:
             if "prompts" in given:
                 self._store.put("templates", prompting.read_overrides(user_path(given["prompts"])))
         return settings
-
-    def _proposers(self, settings: Settings) -> list[Proposer]:
-        names = settings.proposers or (("llm", "tuner") if llm.available(settings) else ("tuner",))
-        if not settings.proposers and "llm" not in names:
-            log.warning("There is no OPENAI_API_KEY and no --base-url, so the tuner searches alone.")
-        makers: dict[str, Callable[[], Proposer]] = {
-            "llm": lambda: llm.Llm(Study(self._archive, settings), settings),
-            "tuner": lambda: Tuner(self._archive, settings.random_seed or 0),
-        }
-        proposers = []
-        for name in names:
-            try:
-                proposers.append(makers[name]())
-            except llm.NoModel as error:
-                if settings.proposers:
-                    raise
-                log.warning(f"{error} The tuner searches alone.")
-        return proposers
 
     @contextlib.contextmanager
     def _executor(self, gpu: str, settings: Settings) -> Iterator[Executor]:

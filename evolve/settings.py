@@ -20,7 +20,7 @@ from .evaluator.protocol import Json, UsageError
 from .programs import program
 from .support.files import user_path
 
-PROPOSERS = ("llm", "tuner")
+DEFAULT_BUDGET_SECONDS = 300.0
 FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
 PLACE = ("workers", "devices", "ray")  # Of a machine or a cluster, which a run's folder outlives.
 PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
@@ -67,6 +67,11 @@ class Settings:
     price: tuple[float, float] | None = None
     prompts: str | None = None
     hint: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The budget. With --iterations and no --budget, there is no limit on time."""
+        return self.budget or (DEFAULT_BUDGET_SECONDS if self.iterations is None else math.inf)
 
     def with_(self, options: Mapping[str, object], where: str | None = None) -> Settings:
         """An option that is None was not given. `where` names the file that they are from."""
@@ -192,13 +197,6 @@ def _flag(value: Any) -> bool:
     return value
 
 
-def _proposers(value: Any) -> tuple[str, ...]:
-    names = set(map(_word, _names(value)))
-    if not names <= set(PROPOSERS):
-        raise ValueError
-    return tuple(sorted(names))
-
-
 def _url(value: Any) -> str:
     url = urlsplit(_text(value).strip())
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
@@ -243,7 +241,7 @@ PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "devices": (_devices, "the numbers of cards, each once, such as 0,1"),
     "ray": (_address, "auto, or the head's HOST:PORT as `ray start` prints it"),
     "timeout": (_seconds, "a number of seconds above 0"),
-    "proposers": (_proposers, "llm, tuner, or llm,tuner"),
+    "proposers": (lambda value: tuple(sorted(set(map(_word, _names(value))))), "llm, tuner, or llm,tuner"),
     "model": (_names, "a model's name, or several between commas"),
     "base_url": (_url, "a URL such as http://127.0.0.1:8000/v1"),
     "concurrency": (_number(int, 1), "a number of requests, 1 or more"),

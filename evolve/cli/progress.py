@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from ..proposers.agent import spending
 from ..search.archive import Archive
-from ..search.budget import Budget
+from ..search.snapshot import Snapshot
 from ..storage.records import FAILURES, Candidate
 from ..support.text import best_line, microseconds, no_gain, plain
 from . import terminal
@@ -39,25 +39,25 @@ class Progress:
         if self.live:
             self.live.stop()
 
-    def update(self, budget: Budget) -> None:
+    def update(self, state: Snapshot) -> None:
         # A log gets ever fewer lines, so that a night's run stays readable.
-        pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(budget.elapsed / 10, 300))
-        if budget.elapsed < self.shown + pause:
+        pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(state.elapsed / 10, 300))
+        if state.elapsed < self.shown + pause:
             return
-        self.shown = budget.elapsed
+        self.shown = state.elapsed
         done = _evaluated(self.archive) - self.before
-        used = _clock(budget.elapsed) + (f" of {_clock(budget.seconds)}" if budget.seconds < math.inf else "")
-        if 0 < budget.proposals < math.inf:
-            used += f", {budget.made} of {budget.proposals} proposals"
+        used = _clock(state.elapsed) + (f" of {_clock(state.budget)}" if state.budget < math.inf else "")
+        if 0 < state.supply.allowed < math.inf:
+            used += f", {state.supply.made} of {state.supply.allowed} proposals"
         rows = {
             "budget": used,
             "best": _best(self.archive),
-            "evaluated": f"{done}, {60 * done / budget.elapsed:.0f} a minute",
+            "evaluated": f"{done}, {60 * done / state.elapsed:.0f} a minute",
             "failed": _failures(self.archive),
             "spent": _spent(self.archive),
         }
         if self.live:
-            share = max(budget.elapsed / budget.seconds, budget.made / max(budget.proposals, 1))
+            share = max(state.elapsed / state.budget, state.supply.made / max(state.supply.allowed, 1))
             self.live.update(_panel(rows | {"gains": _gains(self.archive)}, share), refresh=True)
         else:
             terminal.say(" | ".join(f"{name} {text}" for name, text in rows.items() if text))

@@ -1,37 +1,42 @@
-"""What writes to the queue during a search."""
+"""What fills the queue during a search. To add a proposer, subclass `Proposer` and name it in `PROPOSERS`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from concurrent.futures import Future
-from typing import Any, Protocol
+import logging
+import pkgutil
+
+from ..evaluator.protocol import UsageError
+from ..search.archive import Archive
+from ..search.proposals import Proposer
+from ..settings import Settings
+from .llm import proposer as llm
+
+PROPOSERS = {  # The name that --proposers takes, and the class as MODULE:NAME.
+    "llm": "evolve.proposers.llm.proposer:Llm",
+    "tuner": "evolve.proposers.tuner.proposer:Tuner",
+}
+log = logging.getLogger("evolve")
 
 
-class Proposer(Protocol):
-    """The loop calls these from one thread, and none of them may wait."""
+def check(settings: Settings) -> None:
+    for name in settings.proposers:
+        if name not in PROPOSERS:
+            raise UsageError(f"--proposers cannot be {name!r}. Give one or more of: {', '.join(PROPOSERS)}.")
 
-    name: str
-    share: float  # Its weight where proposals are counted out.
-    made: int  # Proposals queued or under way.
 
-    def propose(self, hungry: bool) -> bool:
-        """Start one proposal, if it has one now. The executor is `hungry` if the queue cannot fill it."""
+def create(archive: Archive, settings: Settings) -> list[Proposer]:
+    """Those that the user named, or else the tuner, with the LLM if there is a model to ask."""
 
-    def collect(self) -> None:
-        """Queue the proposals that have come in."""
+    def named(*names: str) -> list[Proposer]:
+        return [pkgutil.resolve_name(PROPOSERS[name])(archive, settings) for name in names]
 
-    @property
-    def pending(self) -> Collection[Future[Any]]:
-        """Done when there is something to collect."""
-
-    @property
-    def stuck(self) -> bool:
-        """It can make none now, for another cause than too many being under way."""
-
-    @property
-    def will_retry(self) -> bool:
-        """It is stuck, but only until it tries again."""
-
-    @property
-    def trouble(self) -> str | None:
-        """A fault outside the run that keeps it stuck, with the remedy."""
+    if settings.proposers:
+        return named(*settings.proposers)
+    if not llm.available(settings):
+        log.warning("There is no OPENAI_API_KEY and no --base-url, so the tuner searches alone.")
+        return named("tuner")
+    try:
+        return named("llm", "tuner")
+    except llm.NoModel as error:
+        log.warning(f"{error} The tuner searches alone.")
+        return named("tuner")

@@ -91,6 +91,10 @@ class Archive:
             raise UsageError(f"{prefix!r} starts several ids: {', '.join(c.id for c in found)}. Give more.")
         raise UsageError(f"{self.store.folder} has no candidate {prefix!r}. `evolve show` lists them.")
 
+    def candidates(self, since: int = 0) -> list[Candidate]:
+        """From the one with this number on, oldest first."""
+        return self.store.select(Candidate, "WHERE number >= ? ORDER BY number", since)
+
     def source(self, candidate: Candidate) -> str:
         if candidate.digest is None:
             raise UsageError(f"The reply behind {candidate.id} gave no program. Choose another candidate.")

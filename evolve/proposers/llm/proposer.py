@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...evaluator.protocol import UsageError
+from ...search.archive import Archive
+from ...search.proposals import Proposer
 from ...settings import Settings
 from ...storage.records import Ticket
 from ...support.threads import spawn
@@ -57,26 +59,25 @@ class _Request:
     lean: bool  # Whether its prompt was shortened.
 
 
-class Llm:
-    name, share = "llm", 1.0
+class Llm(Proposer):
+    uses_model = True
 
-    def __init__(self, study: Study, settings: Settings, evaluated: bool = True) -> None:
+    def __init__(self, archive: Archive, settings: Settings, evaluated: bool = True) -> None:
         """Unless its proposals are being `evaluated`, it does not mind how long the queue is."""
-        self.study, self.store, self.settings, self.evaluated = study, study.store, settings, evaluated
+        super().__init__(archive, settings)
+        self.study, self.store, self.evaluated = Study(archive, settings), archive.store, evaluated
         self.client = connect(settings)
         self.models: tuple[str, ...] = ()  # Empty until the endpoint has listed its own.
         self.fallbacks: list[str] = []  # The defaults to try if the one in use is refused.
         self.listing: Future[list[str]] | None = None
         self.chance = random.Random(settings.random_seed)
-        self.made = 0
-        self.trouble: str | None = None
         self.requests: dict[Future[Reply], _Request] = {}
         self.again: list[_Request] = []  # Those to send once more, which the endpoint did not take.
         self.waste = Waste()
         self.alone_since = math.inf  # When a request last started with no other under way.
         self.failures, self.paused_until, self.lean, self.stopped = 0, 0.0, False, False
         self.warned: set[str] = set()
-        inbox.recover(study)
+        inbox.recover(self.study)
         try:
             self._use(list(settings.model) or default_models(self.client))
         except Down as fault:
@@ -95,7 +96,7 @@ class Llm:
         soon = self.paused_until < time.monotonic() + LONGEST_WAIT
         return not self.stopped and 0 < self.failures <= TRIES and soon
 
-    def propose(self, hungry: bool) -> bool:
+    def propose(self) -> bool:
         if self.stopped or time.monotonic() < self.paused_until or len(self.pending) >= self._room():
             return False
         if not self.models:
@@ -108,8 +109,19 @@ class Llm:
             self.alone_since = time.monotonic()
         self.store.on_commit((kept := threading.Event()).set)
         self.requests[spawn(lambda: self._send(model, ticket, kept))] = _Request(ticket, model, lean)
-        self.made += 1
         return True
+
+    def limit_reached(self) -> str | None:
+        spent, most_tokens, most_cost = (
+            spending(self.archive),
+            self.settings.max_tokens_total,
+            self.settings.max_cost,
+        )
+        if spent.tokens >= most_tokens:
+            return f"{spent.tokens:,} tokens are spent, and --max-tokens-total is {most_tokens:,}"
+        if most_cost and (spent.cost or 0) >= most_cost:
+            return f"${spent.cost:.4g} is spent, and --max-cost is ${most_cost:g}"
+        return None
 
     def collect(self) -> None:
         if self.listing and self.listing.done():

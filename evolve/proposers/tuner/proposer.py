@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from ...programs import program
 from ...search.archive import Archive
 from ...search.population import HOPELESS
+from ...search.proposals import Proposer
+from ...settings import Settings
 from ...storage.records import Structure
 from .sampling import Family, Grid, Point
 
@@ -48,12 +50,12 @@ class Subject:
         self.family.tell(self.grid, results)
 
 
-class Tuner:
-    name, share = "tuner", 2.0
-    pending, will_retry, trouble = (), False, None
+class Tuner(Proposer):
+    share = 2.0
 
-    def __init__(self, archive: Archive, seed: int) -> None:
-        self.archive, self.store, self.made = archive, archive.store, 0
+    def __init__(self, archive: Archive, settings: Settings) -> None:
+        super().__init__(archive, settings)
+        self.store, seed = archive.store, settings.random_seed or 0
         self.chance = random.Random(f"{seed} {self.store.value('SELECT max(number) FROM candidates')}")
         self.subjects: dict[str, Subject] = {}
 
@@ -61,12 +63,8 @@ class Tuner:
     def stuck(self) -> bool:
         return self.store.first(Structure, "WHERE untried > 0") is None
 
-    def collect(self) -> None:
-        """Its proposals go straight to the queue."""
-
-    def propose(self, hungry: bool) -> bool:
-        """Only when the executor would wait: the later a setting is chosen, the more is known."""
-        while hungry and (contenders := self._contenders()):
+    def propose(self) -> bool:
+        while contenders := self._contenders():
             structure = self._choose(contenders)
             self._catch_up([*contenders, structure])
             subject = self.subjects[structure.id]
@@ -78,7 +76,6 @@ class Tuner:
                 ]
                 source = program.with_knobs(self.archive.source(parent), setting)
                 self.archive.add(source, "tuner", ", ".join(turned), parent)
-                self.made += 1
                 return True
             with self.store.transaction():
                 self.store.execute("UPDATE structures SET untried = 0 WHERE id = ?", structure.id)
