@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from . import proposers
 from .evaluator import device, formats
 from .evaluator.protocol import UsageError
 from .executors import Executor, placing
@@ -20,9 +21,15 @@ from .executors.local import Local
 from .export.submission import Export, export
 from .proposers import prompting
 from .proposers.agent import Study
+from .proposers.llm import inbox
 from .proposers.llm import proposer as llm
 from .search import creation
 from .search.archive import Archive
+from .search.evaluations import job
+from .search.loop import TICK_SECONDS, Loop
+from .search.promotion import Promotion
+from .search.proposals import Proposals
+from .search.snapshot import EvalRequest, Snapshot
 from .settings import FIXED, PER_COMMAND, PLACE, Settings, resolve
 from .storage import folders
 from .storage.records import Candidate, Ticket

@@ -56,7 +56,8 @@ def test_newcomers_queue_behind_one_that_waits_to_time(turn):
 
 
 def test_a_turn_dies_with_its_process():
-    code = f"from evolve.evaluator.judge.gpu_lock import Turn\nwith GpuLock({CARD!r}).alone(): print(flush=True); input()"
+    code = "from evolve.evaluator.judge.gpu_lock import GpuLock\n"
+    code += f"with GpuLock({CARD!r}).alone(): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, cwd=ROOT) as run:
         run.stdout.readline()
         assert not (entered := enters("alone")).wait(0.2)
