@@ -45,6 +45,7 @@ class Task(ABC):
     baseline: str  # A program: the fastest ordinary PyTorch way.
     baseline_name: str
     outputs: ClassVar[tuple[int, ...]] = ()  # Which tensors of the input are buffers for the result.
+    trusted = True  # Whether the task's code is evolve's own. A user's task is checked before it is used.
     timeout = 30.0
     ranking: Ranking = "last"
     timing: Timing = "fill"
@@ -66,6 +67,10 @@ class Task(ABC):
 
     def ranked(self) -> Sequence[Case]:
         return self.benchmarks()[-1:] if self.ranking == "last" else self.benchmarks()
+
+    def weakness_cases(self) -> list[Case]:
+        """The check is called weak if a kernel that does nothing passes at all of these cases."""
+        return [self.ranked()[-1]]
 
     @abstractmethod
     def generate(self, case: Case, seed: int) -> Any: ...

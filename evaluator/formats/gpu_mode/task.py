@@ -28,6 +28,7 @@ MEANS = {"mean": "the mean", "geom": "the geometric mean"}
 
 
 class GpuMode(Task):
+    trusted = False
     baseline = CALLS_THE_REFERENCE
     baseline_name = "the reference"
     seed_bits = 30  # Generators add to the seed, and some hand it to a library that takes 32 bits.

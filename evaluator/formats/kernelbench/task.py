@@ -52,6 +52,7 @@ custom_kernel = candidate({source!r}, {device!r})
 
 
 class KernelBench(Task):
+    trusted = False
     description = DESCRIPTION
     baseline_name = "eager PyTorch"
     entry = "_adapter"
@@ -71,6 +72,10 @@ class KernelBench(Task):
 
     def benchmarks(self) -> Sequence[Case]:
         return [OWN]
+
+    def weakness_cases(self) -> list[Case]:
+        """The test has the ranked shapes too, so a kernel cannot tell it apart and has to pass both."""
+        return [self.ranked()[-1], self.tests()[0]]
 
     def generate(self, case: Case, seed: int) -> list[Any]:
         plan = self._plan if case == SIGNED else None
