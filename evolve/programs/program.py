@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import functools
 import hashlib
 import io
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ..evaluator.protocol import UsageError
+from ..evaluator import text_files
 from .knobs import KNOB_COMMENT, Declarations, Knob, Value, find
 
 MAX_BYTES = 2_000_000
@@ -84,22 +83,11 @@ def structure(source: str) -> str:
 
 
 def read(path: Path, what: str) -> str:
-    """A user's text file, however their editor saved it."""
-    try:
-        with path.open("rb") as file:
-            return decode(file, f"{what} {path}")
-    except OSError as error:
-        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    return text_files.read(path, what, MAX_BYTES)
 
 
 def decode(file: BinaryIO, what: str) -> str:
-    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-        raise UsageError(f"The {what} is over {MAX_BYTES:,} bytes. Check that it is the right file.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's `>` writes.
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise UsageError(f"The {what} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
+    return text_files.decode(file, what, MAX_BYTES)
 
 
 @functools.lru_cache(maxsize=16)
