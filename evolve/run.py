@@ -53,7 +53,7 @@ class Run:
 
     @classmethod
     def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
-        """Make a run and queue its seeds. With `queue_only`, its card need not be here."""
+        """Make a run and queue its seeds. With `queue_only`, its GPU need not be here."""
         settings = resolve({}, (), options)
         proposers.check(settings)
         if settings.prompts:
@@ -65,7 +65,7 @@ class Run:
         store = creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray)).store
         store.close()
         run = cls(store.folder)
-        run._settle(options)
+        run._update_settings(options)
         return run
 
     @property
@@ -81,11 +81,11 @@ class Run:
         return self._archive.source(self._archive.candidate(id))
 
     def search(self, _watch: Callable[[Snapshot], None] = lambda _: None, **options: Any) -> str:
-        """Evaluate the queue, and search on until a limit is reached. Returns which."""
+        """Evaluate the queue, and search on until a limit is reached. Return which limit."""
         started = time.monotonic()
         with folders.evaluating(self.folder), self._logged():
             gpu = placing.moved(self._archive.gpu, self._resolve(options), asked="gpu" in _given(options))
-            settings = self._settle(options)
+            settings = self._update_settings(options)
             inbox.recover(Study(self._archive, settings))
             proposals = Proposals(
                 proposers.create(self._archive, settings) if settings.iterations != 0 else [], settings
@@ -105,11 +105,11 @@ class Run:
 
     def ask(self, **options: Any) -> Ticket:
         """The next prompt, as `.prompt`, and its ticket, as `.id`."""
-        return Study(self._archive, self._settle(options)).ask()
+        return Study(self._archive, self._update_settings(options)).ask()
 
     def tell(self, ticket: str, reply: str, evaluate: bool = True, **options: Any) -> Candidate:
-        """Queue the reply to a prompt, and evaluate the queue if the run's card is here."""
-        settings = self._settle(options)
+        """Queue the reply to a prompt, and evaluate the queue if the run's GPU is here."""
+        settings = self._update_settings(options)
         candidate = Study(self._archive, settings).tell(ticket, reply)
         evaluate = evaluate and placing.in_reach(self._archive.gpu, settings)
         while evaluate and candidate.status == "queued":
@@ -122,7 +122,10 @@ class Run:
 
     def propose(self, count: int, **options: Any) -> list[Candidate]:
         """Queue so many of a model's proposals, without evaluating them."""
-        settings, before = self._settle(options | {"iterations": count}), self._store.next_number(Candidate)
+        settings, before = (
+            self._update_settings(options | {"iterations": count}),
+            self._store.next_number(Candidate),
+        )
         with self._logged():
             model = llm.Llm(self._archive, settings, evaluated=False)
             proposals = Proposals([model], settings)
@@ -137,14 +140,14 @@ class Run:
         return [each for each in self._archive.candidates(since=before) if each.origin == "llm"]
 
     def export(self, path: str | Path, id: str | None = None, **options: Any) -> Export:
-        """Write the best kernel, or another, as a submission. One that is not confirmed yet is, first."""
+        """Write the best kernel, or the one with this id. If it has only been screened, confirm it first."""
         candidate = self.best if id is None else self._archive.candidate(id)
         if candidate is None:
             resume = f"evolve resume {shlex.quote(str(self.folder))}"
             raise UsageError(f"{self.folder} has no confirmed kernel yet. Go on with `{resume}`.")
         if candidate.status == "ok" and not self._archive.latest(candidate, "confirm"):
             log.info(f"{candidate.id} has only been screened, so it is confirmed first.")
-            candidate = self._confirm(candidate, self._settle(options))
+            candidate = self._confirm(candidate, self._update_settings(options))
         if candidate.status != "ok":
             cause = f" ({candidate.reason})" if candidate.reason else ""
             raise UsageError(f"{candidate.id} is {candidate.status}{cause}. Export one that is ok.")
@@ -174,8 +177,8 @@ class Run:
                 raise UsageError(f"This run's {key} is {kept[key]!r}, and cannot change. Start a new run.")
         return settings
 
-    def _settle(self, options: Mapping[str, Any]) -> Settings:
-        """The settings for this command. The run keeps them for the next."""
+    def _update_settings(self, options: Mapping[str, Any]) -> Settings:
+        """Resolve the settings for this command, and keep them in the run for the next."""
         settings, given = self._resolve(options), _given(options)
         now = settings.to_json()
         self._place = {key: now[key] for key in PLACE if now[key]}

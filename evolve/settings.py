@@ -22,7 +22,7 @@ from .support.files import user_path
 
 DEFAULT_BUDGET_SECONDS = 300.0
 FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
-PLACE = ("workers", "devices", "ray")  # Of a machine or a cluster, which a run's folder outlives.
+PLACE = ("workers", "devices", "ray")  # Not stored, because a run's folder moves between machines.
 PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
 MOST_WORKERS = 1024
 UNITS = {
@@ -101,7 +101,7 @@ class Settings:
 
 
 def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) -> Settings:
-    """Weakest first: what the run used last, the environment, what the user has `chosen` before, and now."""
+    """Each overrides the last: what the run `kept`, the environment, what was `chosen`, and `options`."""
     kept = {key: value for key, value in kept.items() if key not in PER_COMMAND}
     if "max_reply_tokens" not in chosen:  # Format 1 stored its default, which is too low for reasoning.
         kept.pop("max_reply_tokens", None)
@@ -111,7 +111,7 @@ def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) 
             settings = settings.with_({key: value}, variable)
     settings = settings.with_(options)
     if settings.ray and settings.devices:
-        raise UsageError("--devices names this machine's cards, and --ray a cluster's. Give one of them.")
+        raise UsageError("--devices names this machine's GPUs, and --ray a cluster's. Give one of them.")
     return settings
 
 
@@ -213,7 +213,7 @@ def _devices(value: Any) -> tuple[int, ...]:
 
 
 def _address(value: Any) -> str:
-    """Ray takes other words too, and starts a cluster for one of them."""
+    """Allow only what names a running cluster. For `local`, Ray would start a new one."""
     found = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", _text(value).strip(), re.ASCII)
     if not found or not 0 < int(found[1] or 1) < 65536:
         raise ValueError
@@ -227,7 +227,7 @@ def _price(value: Any) -> tuple[float, float]:
 
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "task": (_text, "a task's name or path"),
-    "gpu": (_word, "auto, cpu, or a card's name such as h100"),
+    "gpu": (_word, "auto, cpu, or a GPU's name such as h100"),
     "seed_file": (lambda value: tuple(map(_path, _texts(value))), "a path, or a list of paths"),
     "name": (_text, "a name for the run's folder"),
     "allow_input_writes": (_flag, "true or false"),
@@ -238,7 +238,7 @@ PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "target": (lambda value: _positive(re.sub("[uµμ]s$", "", str(value))), "a time in µs, such as 75"),
     "patience": (_number(int, 1), "a number of proposals, 1 or more"),
     "workers": (_number(int, 1, MOST_WORKERS), f"a number of workers, from 1 to {MOST_WORKERS}"),
-    "devices": (_devices, "the numbers of cards, each once, such as 0,1"),
+    "devices": (_devices, "the numbers of GPUs, each once, such as 0,1"),
     "ray": (_address, "auto, or the head's HOST:PORT as `ray start` prints it"),
     "timeout": (_seconds, "a number of seconds above 0"),
     "proposers": (lambda value: tuple(sorted(set(map(_word, _names(value))))), "llm, tuner, or llm,tuner"),

@@ -70,9 +70,7 @@ def measure(kind: str, gpu: str, budget: float, folder: Path) -> bool:
     longest = max((each["seconds"] for each in evaluations), default=0)
     failures = sum(each["mode"] == "sanitize" and each["status"] != "ok" for each in evaluations)
     allowed = budget + max(budget / 10, longest)
-    print(
-        f"{kind}: {seconds:.1f} s, {seconds / budget:.2f} times the budget, where {allowed:.1f} s is allowed."
-    )
+    print(f"{kind}: {seconds:.1f} s, {seconds / budget:.2f} times the budget; the limit is {allowed:.1f} s.")
     print(f"  The longest evaluation took {longest:.1f} s, and the sanitizer failed {failures} leaders.")
     print("".join(f"  | {line}\n" for line in output.splitlines()[-4:]))
     return seconds <= allowed

@@ -10,7 +10,7 @@ from ..proposers.agent import spending
 from ..search.archive import Archive
 from ..search.snapshot import Snapshot
 from ..storage.records import FAILURES, Candidate
-from ..support.text import best_line, microseconds, no_gain, plain
+from ..support.text import best_line, microseconds, plain
 from . import terminal
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class Progress:
     def __init__(self, archive: Archive) -> None:
         self.archive, self.shown, self.before = archive, 0.0, _evaluated(archive)
         self.live: Live | None = None
+        self.state = Snapshot(0)  # The latest.
 
     def __enter__(self) -> Self:
         if sys.stdout.isatty():
@@ -40,6 +41,7 @@ class Progress:
             self.live.stop()
 
     def update(self, state: Snapshot) -> None:
+        self.state = state
         # A log gets ever fewer lines, so that a night's run stays readable.
         pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(state.elapsed / 10, 300))
         if state.elapsed < self.shown + pause:
@@ -54,7 +56,7 @@ class Progress:
             "best": _best(self.archive),
             "evaluated": f"{done}, {60 * done / state.elapsed:.0f} a minute",
             "failed": _failures(self.archive),
-            "spent": _spent(self.archive),
+            "spent": spent_line(self.archive),
         }
         if self.live:
             share = max(state.elapsed / state.budget, state.supply.made / max(state.supply.allowed, 1))
@@ -86,37 +88,6 @@ def _best(archive: Archive) -> str:
     return best_line(leader.id, archive.result(leader), archive.brief.baseline_name, machine.floor_us, where)
 
 
-def summary(archive: Archive) -> str:
-    leader = archive.leader()
-    machine = leader and archive.timed_on(leader)
-    counts = ", ".join(f"{count} {status}" for status, count in archive.counts().items())
-    lines = ["", f"Candidates: {counts}." + (f" Spent: {spent}." if (spent := _spent(archive)) else "")]
-    if not (leader and machine):
-        lines.append("No kernel was confirmed as correct, so there is no gain. `evolve show` says why.")
-        return "\n".join(lines)
-    result, line = archive.result(leader), archive.lineage(leader)
-    baseline_name = archive.brief.baseline_name
-    lines.append(
-        f"Best on the {machine.name}: {best_line(leader.id, result, baseline_name, machine.floor_us)}."
-    )
-    evidence = f"Confirmed on {result.samples} fresh inputs"
-    if sanitized := archive.latest(leader, "sanitize"):
-        evidence += f"; {(sanitized.result.warnings or ['compute-sanitizer found nothing'])[0]}"
-    lines.append(f"{evidence}.")
-    seed = archive.store.first(Candidate, "WHERE origin = 'seed' AND status = 'ok' ORDER BY score")
-    if seed and seed.score and machine.baseline_us and len(line) > 1:
-        finders = " and ".join(f"the {name}" for name in dict.fromkeys(step.origin for step in line[1:]))
-        seed_time = microseconds(seed.score * machine.baseline_us)
-        lines.append(f"Found by {finders} from {line[0].note}. The best seed takes {seed_time}.")
-    else:
-        lines.append(f"It {'is' if len(line) == 1 else 'comes from'} the seed {line[0].note}.")
-    if verdict := no_gain(result, baseline_name, archive.gpu):
-        lines.append(verdict)
-    if untried := [each.note for each in archive.queue(100) if each.origin == "seed"]:
-        lines.append(f"There was no time for {', '.join(untried)}: `evolve resume` goes on from there.")
-    return "\n".join([*lines, *(f"Warning: {warning}." for warning in result.warnings)])
-
-
 def _evaluated(archive: Archive) -> int:
     return int(archive.store.value("SELECT count(*) FROM evaluations WHERE mode = 'screen'"))
 
@@ -126,7 +97,7 @@ def _failures(archive: Archive) -> str:
     return ", ".join(f"{count} {status}" for status, count in archive.counts().items() if status in kinds)
 
 
-def _spent(archive: Archive) -> str:
+def spent_line(archive: Archive) -> str:
     spent = spending(archive)
     cost = (
         "" if spent.cost is None else f", ${spent.cost:.2f}" if spent.cost >= 0.1 else f", ${spent.cost:.4f}"

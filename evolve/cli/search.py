@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..run import Run
 
 QueueOnly = Annotated[
-    bool, Option("--queue-only", help="Only make the run and queue its seeds: no card needed.")
+    bool, Option("--queue-only", help="Only make the run and queue its seeds: no GPU is needed.")
 ]
 
 
@@ -35,14 +35,14 @@ def run(queue_only: QueueOnly = False, runs_dir: RunsDir = RUNS, **given: Any) -
     settings = options.gather(given)
     made = Run.create(runs_dir, queue_only, **settings)
     if queue_only:
-        terminal.say(f"Made {made.folder}, with its seeds in the queue. On the machine with the card:")
+        terminal.say(f"Made {made.folder}, with its seeds in the queue. On the machine with the GPU:")
         terminal.say(f"  evolve resume {quoted(made.folder)}")
         return
     terminal.say(f"Run: {made.folder}")
     _search(made, settings)
 
 
-@options.taking(BUDGET, {"gpu": ("GPU", "Go on with another card than the run's.")}, PLACE, TIMEOUT, MODELS)
+@options.taking(BUDGET, {"gpu": ("GPU", "Go on with another GPU than the run's.")}, PLACE, TIMEOUT, MODELS)
 def resume(name: RunName = None, runs_dir: RunsDir = RUNS, **given: Any) -> None:
     """Go on with a run: first its queue, then more search.
 
@@ -57,11 +57,12 @@ def resume(name: RunName = None, runs_dir: RunsDir = RUNS, **given: Any) -> None
 
 
 def _search(run: Run, settings: dict[str, Any]) -> None:
-    from .progress import Progress, summary
+    from .progress import Progress
+    from .summary import summary
 
     with resumable(run), Progress(run._archive) as progress:
         run.search(progress.update, **settings)
-    terminal.say(summary(run._archive))
+    terminal.say(summary(run._archive, progress.state, _resumption(run)))
     if run.best is None:
         raise Exit(1)
     terminal.say(f"Export it: evolve export {quoted(run.folder)} -o submission.py")
@@ -70,9 +71,10 @@ def _search(run: Run, settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def resumable(run: Run) -> Iterator[None]:
     """Whatever stops the work, say how to go on."""
+    from ..storage.records import Evaluation
     from ..storage.store import check_in_place
 
-    before = run._store.value("SELECT count(*) FROM evaluations")
+    before = run._store.next_number(Evaluation)
     try:
         yield
     except KeyboardInterrupt:
@@ -83,13 +85,13 @@ def resumable(run: Run) -> Iterator[None]:
         raise
     except UsageError as error:
         check_in_place(run.folder)
-        if run._store.value("SELECT count(*) FROM evaluations") == before:
+        if run._store.next_number(Evaluation) == before:
             raise
         raise UsageError(f"{error} The run is kept. To go on: {_resumption(run)}") from None
 
 
 def _resumption(run: Run) -> str:
-    """With the workers of this command, which the run does not keep."""
+    """The command that resumes the run. It repeats this command's workers, which the run does not keep."""
     words = [f"evolve resume {quoted(run.folder)}"]
     for name, value in run._place.items():
         words += [f"--{name}", ",".join(map(str, value)) if name == "devices" else shlex.quote(str(value))]

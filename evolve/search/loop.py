@@ -30,7 +30,7 @@ class Loop:
         self.evaluations = Evaluations(archive, executor, settings, self.elapsed)
 
     def run(self, on_progress: Callable[[Snapshot], None]) -> str:
-        """Search until a limit is reached, and return which. A fault is raised once the winner is settled."""
+        """Search until a limit is reached, and return which. Raise a fault after the final evaluations."""
         while True:
             self.record_results()
             state = self.snapshot()

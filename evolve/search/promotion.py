@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from ..evaluator import stats
+from ..evaluator.judge import stats
 from ..evaluator.protocol import Mode, Result
 from ..storage import leads
 from ..storage.records import FAILURES, Candidate
@@ -20,9 +20,7 @@ class Promotion:
         self.archive, self.store = archive, archive.store
         self.on_gpu = archive.gpu != "cpu"
         self.margin = (stats.GPU if self.on_gpu else stats.CPU).margin
-        self.postponed: set[tuple[str, Mode]] = (
-            set()
-        )  # The machine failed these. A later command tries again.
+        self.postponed: set[tuple[str, Mode]] = set()  # After a machine fault, until the next command.
         self.misses = 0
         self.confirmation_failed = False
 
@@ -101,6 +99,5 @@ class Promotion:
         elif result.status != "ok" and candidate.origin == "seed":
             log.warning(f"The seed {candidate.note} is {result.status}: {result.reason}")
         else:
-            log.debug(
-                f"{request.mode} {candidate.id}: {result.status}, {result.reason or microseconds(result.time_us)}"
-            )
+            outcome = result.reason or microseconds(result.time_us)
+            log.debug(f"{request.mode} {candidate.id}: {result.status}, {outcome}")

@@ -1,4 +1,4 @@
-"""The queries behind promotion: which candidates could take the lead, and what the leader has been through."""
+"""The queries behind promotion: who could take the lead, and what the leader has been through."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ def fastest(store: Store, seeds_only: bool) -> list[Candidate]:
 def challengers(store: Store, leader: Candidate, bar: float, whole_interval: bool) -> list[Candidate]:
     """Those with a score under `bar` that have not been timed against the leader, fastest first."""
     clause = """
-        WHERE number IN (SELECT number FROM candidates WHERE status = 'ok' AND score < ? ORDER BY score LIMIT ?)
+        WHERE number IN (
+            SELECT number FROM candidates WHERE status = 'ok' AND score < ? ORDER BY score LIMIT ?)
         AND score * (1 + ? * coalesce(error_us, 0) / time_us) < ? AND NOT EXISTS (
             SELECT 1 FROM evaluations WHERE mode = 'confirm' AND status != 'infra_error'
             AND (candidate = id AND rival = ? OR candidate = ? AND rival = id))

@@ -1,4 +1,4 @@
-"""The loop on a made-up clock, with cards whose jobs take as long as those of the slowest tasks."""
+"""The loop on a made-up clock, with GPUs whose jobs take as long as those of the slowest tasks."""
 
 import re
 from concurrent.futures import Future
@@ -9,34 +9,40 @@ import pytest
 from synthetic import BRIEF, CARD, timed
 
 from evolve.cli import progress
+from evolve.cli.summary import summary
 from evolve.evaluator.protocol import Comparison, Result
 from evolve.proposers.tuner.proposer import Tuner
-from evolve.search import budget, loop
+from evolve.search import loop
+from evolve.search.archive import Archive
+from evolve.search.promotion import Promotion
+from evolve.search.proposals import Proposals, Proposer
+from evolve.search.stopping import BUDGET_SPENT
 from evolve.settings import Settings
 from evolve.storage.records import Candidate, Evaluation
+from evolve.storage.store import Store
 
 KNOB = "K = 0  # knob: " + ", ".join(map(str, range(12))) + "\n"
 FAST_CARD = replace(CARD, uuid="1", baseline_us=50.0, floor_us=37.5)
 START_UP = 8
 
 
-class Cards:
+class Gpus:
     """An executor. A program takes `SHARE` of the baseline's time, less 1% for each step of `K`."""
 
     brief = BRIEF
 
-    def __init__(self, capacity, screening, confirmation, cards=(CARD,), events=()):
-        self.capacity, self.cards, self.events = capacity, list(cards), list(events)
+    def __init__(self, capacity, screening, confirmation, gpus=(CARD,), events=()):
+        self.capacity, self.gpus, self.events = capacity, list(gpus), list(events)
         self.seconds = {"screen": screening, "confirm": confirmation, "sanitize": 3, "profile": 3}
         self.now, self.ready, self.jobs, self.count = START_UP, 0, {}, 0
 
     @property
     def machine(self):
-        return self.cards[0]
+        return self.gpus[0]
 
     def submit(self, job):
         self.count += 1
-        card = self.cards[self.count % len(self.cards)] if job.mode == "screen" else self.machine
+        card = self.gpus[self.count % len(self.gpus)] if job.mode == "screen" else self.machine
         seconds = self.seconds[job.mode] + (90 if "load_inline(" in job.source else 0)
         ours, theirs = (source and self.time(source, card) for source in (job.source, job.rival))
         comparison = theirs and Comparison("faster" if ours < theirs else "slower", theirs, 1 - ours / theirs)
@@ -53,9 +59,8 @@ class Cards:
     def abandon(self):
         self.jobs, self.ready = {}, self.now + START_UP
 
-    def wait(self, futures, seconds, _):
-        if not any(future.done() for future in futures):
-            self.now += seconds
+    def wait(self, *_):
+        self.now = min([self.now + 0.5, *(end for end, _ in self.jobs.values())])
         assert self.now < 1000
         while self.events and self.events[0][0] <= self.now:
             vars(self).update(self.events.pop(0)[1])
@@ -65,18 +70,19 @@ class Cards:
 
 @pytest.fixture
 def search(archive, monkeypatch):
+    """Runs the loop, and returns why it stopped. Its last lines are left in `search.summary`."""
     archive.store.execute("PRAGMA synchronous = OFF")
 
-    def run(cards, seeds, tuner=True, **settings):
-        for module in (loop, budget):
-            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: cards.now))
-        monkeypatch.setattr(loop, "wait", cards.wait)
-        monkeypatch.setattr(loop, "TICK", 0.5)
-        monkeypatch.setattr(loop, "LONG_TICK", 0.25)
+    def run(gpus, seeds, proposer=Tuner, **options):
+        monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: gpus.now))
+        monkeypatch.setattr(loop, "wait", gpus.wait)
         for number, source in enumerate(seeds):
             archive.add(source, "seed", f"seed{number}.py")
-        limits = budget.Budget(Settings(**settings), 0)
-        return loop.Loop(archive, cards, [Tuner(archive, 0)] * tuner, limits, lambda _: None).run()
+        settings, states = Settings(**options), []
+        proposals = Proposals([proposer(archive, settings)], settings)
+        why = loop.Loop(archive, gpus, proposals, settings, 0).run(states.append)
+        run.state, run.summary = states[-1], summary(archive, states[-1], "evolve resume RUN")
+        return why
 
     return run
 
@@ -93,45 +99,86 @@ def done(archive, mode):
     ("capacity", "screening", "confirmation"), [(1, 1, 5), (1, 3, 12), (1, 5, 20), (3, 5, 20), (2, 4, 7)]
 )
 def test_a_minute_goes_to_the_best_seed_and_ends_in_time(archive, search, capacity, screening, confirmation):
-    cards = Cards(capacity, screening, confirmation)
-    assert search(cards, seeds(3, 2, 1.5, 0.8), budget=60) == loop.SPENT
+    gpus = Gpus(capacity, screening, confirmation)
+    assert search(gpus, seeds(3, 2, 1.5, 0.8), budget=60) == BUDGET_SPENT
     confirmed = [archive.candidate(each.candidate) for each in done(archive, "confirm")]
     assert {archive.lineage(each)[0].note for each in confirmed} == {"seed3.py"}
-    assert len(confirmed) * confirmation <= 25 and 50 <= cards.now <= 66
+    assert len(confirmed) * confirmation <= 25 and 50 <= gpus.now <= 66
     assert archive.leader().score == min(c.score or 9 for c in archive.store.select(Candidate))
     assert done(archive, "sanitize")[-1].candidate == archive.leader().id
 
 
 def test_the_seeds_are_worth_a_little_overtime(archive, search):
-    cards = Cards(1, 5, 15)
-    search(cards, seeds(7, 6, 5, 4, 3, 2, 1), budget=60)
-    assert archive.leader().note == "seed6.py" and cards.now <= 66
+    gpus = Gpus(1, 5, 15)
+    search(gpus, seeds(7, 6, 5, 4, 3, 2, 1), budget=60)
+    assert archive.leader().note == "seed6.py" and gpus.now <= 66
 
 
 @pytest.mark.parametrize("capacity", [1, 3])
 def test_a_slow_build_holds_up_neither_the_other_seeds_nor_the_end(archive, search, capacity):
-    cards = Cards(capacity, 2, 8)
-    search(cards, ["SHARE = 0.5\nload_inline()\n", *seeds(2, 0.9)], budget=60)
+    gpus = Gpus(capacity, 2, 8)
+    search(gpus, ["SHARE = 0.5\nload_inline()\n", *seeds(2, 0.9)], budget=60)
     line = archive.lineage(archive.leader())
-    assert line[0].note == "seed2.py" and (len(line) > 1) == (capacity > 1) and cards.now <= 64
-    assert "There was no time for seed0.py" in progress.summary(archive)
+    assert line[0].note == "seed2.py" and (len(line) > 1) == (capacity > 1) and gpus.now <= 64
+    assert "There was no time for seed0.py" in search.summary
 
 
 @pytest.mark.parametrize("mode", ["confirm", "sanitize"])
-def test_where_the_fastest_fails_late_the_next_is_crowned_however_late(archive, search, mode):
-    search(Cards(1, 5, 20), [*seeds(0.9, knob=""), f"SHARE = 0.5\nFAILS = {mode!r}\n"], budget=45)
-    assert archive.leader().note == "seed0.py"
+def test_where_the_fastest_fails_a_second_look_the_next_leads(archive, search, mode):
+    search(Gpus(1, 5, 20), [*seeds(0.9, knob=""), f"SHARE = 0.5\nFAILS = {mode!r}\n"], budget=45)
+    assert archive.leader().note == "seed0.py" and archive.counts() == {"ok": 1, "wrong": 1}
+
+
+@pytest.mark.parametrize("mode", ["confirm", "sanitize"])
+@pytest.mark.parametrize(("capacity", "screening", "confirmation"), [(1, 0.5, 5), (4, 1, 6), (1, 10, 25)])
+def test_a_run_whose_leaders_all_fail_ends_in_time(archive, search, mode, capacity, screening, confirmation):
+    gpus, wide = Gpus(capacity, screening, confirmation), KNOB.replace("\n", ", 12, 13, 14, 15, 16, 17\n")
+    search(gpus, [f"FAILS = {mode!r}\nSHARE = 0.5\n{wide}"], budget=60)
+    assert {each.status for each in done(archive, mode)} <= {"wrong"} and done(archive, "confirm")
+    assert gpus.now <= 60 + max(6, confirmation)
+
+
+@pytest.mark.parametrize("confirmation", [15, 25, 40, 55])
+@pytest.mark.parametrize("capacity", [1, 3])
+def test_a_run_with_slow_candidates_ends_within_one_evaluation(archive, search, capacity, confirmation):
+    gpus = Gpus(capacity, 10, confirmation)
+    search(gpus, seeds(0.9, 1.0), budget=60)
+    assert archive.leader() and gpus.now <= 60 + confirmation
+
+
+def test_a_faster_kernel_that_is_left_unconfirmed_is_named_and_the_command_confirms_it(archive, search):
+    search(Gpus(1, 1, 20), seeds(0.9, knob=""))
+    assert "not confirmed" not in search.summary
+    faster = archive.add("SHARE = 0.5\n", "agent", "")
+    search(Gpus(1, 1, 20), [], budget=20)
+    assert f"{faster.id} screened faster, at 50.00 µs, but is not confirmed" in search.summary
+    assert "evolve resume RUN --iterations 0" in search.summary and archive.leader().id != faster.id
+    search(Gpus(1, 1, 20), [], iterations=0)
+    assert archive.leader().id == faster.id and "not confirmed" not in search.summary
 
 
 @pytest.mark.parametrize(("share", "words"), [(1.2, "slower"), (0.998, "within the noise"), (0.99, None)])
-def test_the_summary_says_when_there_is_no_gain(archive, search, share, words):
-    search(Cards(1, 1, 5), seeds(share, knob=""))
-    summary = progress.summary(archive)
-    assert ("no gain over torch.sum" in summary and words in summary) if words else "no gain" not in summary
+def test_the_summary_says_when_there_is_no_gain(search, share, words):
+    search(Gpus(1, 1, 5), seeds(share, knob=""))
+    verdict = re.search("no gain over torch.sum: the (?:best|difference) is (.*)[.]", search.summary)
+    assert (verdict and verdict[1]) == words
+
+
+def test_a_proposer_needs_only_two_methods(archive, search):
+    class Halver(Proposer):
+        @property
+        def stuck(self):
+            return self.made == 3
+
+        def propose(self):
+            return not self.stuck and bool(self.archive.add(f"SHARE = {0.4 / 2**self.made}", "halver", ""))
+
+    assert "nothing left" in search(Gpus(2, 1, 5), seeds(0.8, knob=""), Halver)
+    assert (archive.leader().origin, archive.leader().time_us) == ("halver", 10)
 
 
 def test_each_result_is_taken_against_its_own_card_and_the_finalists_meet_on_one(archive, search):
-    why = search(Cards(2, 1, 5, (CARD, FAST_CARD)), seeds(0.9), target=60)
+    why = search(Gpus(2, 1, 5, (CARD, FAST_CARD)), seeds(0.9), target=60)
     candidates = archive.store.select(Candidate)
     assert "nothing left" in why and {archive.timed_on(each).uuid for each in candidates} == {"0", "1"}
     for each in candidates:
@@ -144,8 +191,8 @@ def test_each_result_is_taken_against_its_own_card_and_the_finalists_meet_on_one
 
 def test_a_run_waits_for_a_card_and_times_its_leader_again_on_the_new_home(archive, search, caplog):
     caplog.set_level("INFO", "evolve")
-    lost, joined = (17, {"capacity": 0}), (100, {"capacity": 1, "cards": [FAST_CARD]})
-    search(Cards(1, 1, 5, events=[lost, joined]), seeds(0.9), iterations=11)
+    lost, joined = (17, {"capacity": 0}), (100, {"capacity": 1, "gpus": [FAST_CARD]})
+    search(Gpus(1, 1, 5, events=[lost, joined]), seeds(0.9), iterations=11)
     assert archive.counts() == {"ok": 12} and caplog.text.count("is timed again") == 1
     first, again, *_ = done(archive, "confirm")
     assert (again.candidate, again.rival, again.result.time_us) == (first.candidate, None, 45)
@@ -153,30 +200,18 @@ def test_a_run_waits_for_a_card_and_times_its_leader_again_on_the_new_home(archi
 
 
 def test_a_time_from_an_earlier_card_is_neither_a_target_nor_held_to_the_new_floor(archive, search):
-    search(Cards(1, 1, 5), seeds(0.9, knob=""))
-    target = budget.Budget(Settings(target=95), 0)
-    assert target.on_target(archive)
+    assert search(Gpus(1, 1, 5), seeds(0.9, knob=""), target=95) == "--target is reached"
     archive.move_to(replace(CARD, name="Other GPU", baseline_us=200.0, floor_us=150.0), BRIEF)
-    assert not target.on_target(archive)
-    for words in (progress.summary(archive), progress._best(archive)):
+    assert Promotion(archive).lead().time_us is None
+    for words in (summary(archive, search.state, ""), progress._best(archive)):
         assert "Mock GPU" in words and "20.0% above the floor" in words
 
 
-@pytest.mark.parametrize("end", [KeyboardInterrupt, SystemExit], ids=["Ctrl-C", "a kill"])
-def test_quick_results_share_a_commit_and_none_is_lost_meanwhile(archive, search, end):
-    cards = Cards(1, 0.1, 5)
-    wait = cards.wait
-
-    def wait_until_the_third_job(*arguments):
-        if cards.count == 3:
-            assert archive.counts() == {"queued": 6}
-            raise end
-        wait(*arguments)
-
-    cards.wait = wait_until_the_third_job
-    with pytest.raises(end):
-        search(cards, seeds(6, 5, 4, 3, 2, 1, knob=""))
-    assert len(done(archive, "screen")) == (2 if end is KeyboardInterrupt else 0)
-    search(later := Cards(1, 0.2, 5), [])
-    assert [each.result.seconds for each in done(archive, "screen")] == [0.1] * 2 + [0.2] * 4
-    assert later.count == 4 + 3 and not list(archive.store.folder.glob("*.json"))
+def test_each_result_is_committed_before_the_next_job_starts(archive, search):
+    gpus, seen = Gpus(1, 0.1, 5), []
+    submit = gpus.submit
+    gpus.submit = lambda job: (
+        seen.append(len(done(Archive(Store(archive.store.folder)), "screen"))) or submit(job)
+    )
+    search(gpus, seeds(3, 2, 1, knob=""))
+    assert seen[:4] == [0, 1, 2, 3]
