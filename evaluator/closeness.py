@@ -8,7 +8,7 @@ PIECE = 1 << 26
 
 
 def difference(output: torch.Tensor, expected: torch.Tensor, rtol: float = 0, atol: float = 0) -> str | None:
-    """In words, where `output` is further than `atol + rtol * |expected|`. A NaN matches only a NaN."""
+    """Describe the errors above `atol + rtol * |expected|`, if there are any. A NaN matches only a NaN."""
     wrong, first = 0, None
     pieces = zip(output.reshape(-1).split(PIECE), expected.reshape(-1).split(PIECE), strict=True)
     for number, (got, wanted) in enumerate(pieces):

@@ -10,29 +10,29 @@ Status = Literal[
 ]
 Verdict = Literal["faster", "slower", "too_close", "rival_failed"]
 Mode = Literal[
-    "screen",  # Check, then take as few samples as tell whether it could lead.
-    "compare",  # Check, then time in turn with the baseline and any rival.
-    "confirm",  # As `compare`, on more seeds, but given up once the rival cannot be beaten.
+    "screen",  # Check, then take just enough samples to tell whether it could be the fastest.
+    "compare",  # Check, then time it interleaved with the baseline and any rival.
+    "confirm",  # As `compare`, on more seeds, but stopped early once the rival cannot be beaten.
     "sanitize",  # Run under compute-sanitizer.
     "profile",  # Read ncu's counters.
 ]
-Format = Literal["built_in", "gpu_mode", "kernelbench"]
-Ranking = Literal["last", "mean", "geom"]  # Of the times of a task's benchmarks.
+Format = str  # One of `formats.NAMES`.
+Ranking = Literal["last", "mean", "geom"]  # How the times of a task's benchmarks become one score.
 Timing = Literal[
-    "fill",  # Events round the call, behind a fill of L2 that hides some host time.
-    "bare",  # Events round the call, on an idle card: no fill, and all host time counts.
-    "graph",  # As `fill`, but all host time is hidden, as a CUDA graph hides it.
-    "wall",  # As `bare`, but by the host's clock, with the wait for the card.
+    "fill",  # CUDA events around the call, after an L2 flush that hides some of the launch's CPU time.
+    "bare",  # CUDA events around the call, on an idle GPU. There is no flush, so all CPU time counts.
+    "graph",  # As `fill`, but all CPU time is hidden, as in a CUDA graph.
+    "wall",  # As `bare`, but by the CPU's clock, including the wait for the GPU.
 ]
 Json = dict[str, Any]
 
 
 class UsageError(Exception):
-    """A fault in the usage or the environment. The message gives the cause and the remedy."""
+    """Bad input, or a problem with the machine. The message gives the cause and the remedy."""
 
 
 class Fault(Exception):
-    """Ends one evaluation, with the status that it earned."""
+    """Ends one evaluation, with the given status."""
 
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(reason)
@@ -50,14 +50,17 @@ class TaskFault(Fault):
 
 @dataclass(frozen=True)
 class Problem:
-    """A task as it is kept and sent: with this, a judge needs no file of the user's."""
+    """A task as plain data, to store and to send. A judge that has it needs none of the user's files."""
 
     name: str
     format: Format = "built_in"
     files: dict[str, str] = field(default_factory=dict)
     spec: Json = field(default_factory=dict)
-    # When its leaderboard closes, in ISO 8601 with a time zone. A problem is the same after an extension.
+    # When its leaderboard closes, in ISO 8601 with a time zone. Extending it makes no new problem.
     deadline: str | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        self.spec.pop("batched", None)  # Older runs stored this key, and must still equal their task.
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,8 @@ class Result:
     reason: str | None = None
     time_us: float | None = None
     error_us: float | None = None  # Half the width of the 95% interval.
-    baseline_us: float | None = None  # On the card that gave `time_us`.
-    host_us: float | None = None
+    baseline_us: float | None = None  # On the GPU that gave `time_us`.
+    host_us: float | None = None  # The CPU time of a launch.
     samples: int = 0
     checks: int = 0  # Calls whose output was checked, timed or not.
     cases: list[CaseTime] = field(default_factory=list)
@@ -126,7 +129,7 @@ class Result:
 
     @property
     def score(self) -> float | None:
-        """The time as a share of the baseline's. Unlike a time, it can be compared between cards."""
+        """The time as a share of the baseline's. Unlike a time, it can be compared between GPUs."""
         return self.time_us / self.baseline_us if self.time_us and self.baseline_us else None
 
     @property
@@ -161,15 +164,14 @@ class Brief:
     gpus: list[str] = field(default_factory=list)  # The leaderboard's GPUs, as a problem set lists them.
 
     def __post_init__(self) -> None:
-        # A folder has a leaderboard only if a problem set lists it for some GPU. This is settled here
-        # because older runs have stored a brief that names a leaderboard for any folder.
-        if self.format == "gpu_mode" and not self.gpus:
+        # A user's task has a leaderboard only if it is listed for some GPU. Older runs stored one regardless.
+        if self.sources and not self.gpus:
             object.__setattr__(self, "leaderboard", None)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The card that a judge times on, and what the judge measured when it started."""
+    """The GPU that a judge times on, and the calibration that the judge measured when it started."""
 
     gpu: str  # The short name: "h100", or "cpu".
     name: str
@@ -181,9 +183,9 @@ class Machine:
     peak_bytes_per_us: float | None = None  # By the memory's clock and bus width.
     read_bytes_per_us: float | None = None  # Measured.
     launch_us: float | None = None  # An empty kernel.
-    hidden_us: float | None = None  # The host time that the L2 fill hides.
+    hidden_us: float | None = None  # The CPU time of a launch that the L2 flush hides.
     floor_us: float | None = None
     baseline_us: float | None = None
-    jobs: int | None = None  # Screenings that fit on the card at once, and are enough to keep it busy.
+    jobs: int | None = None  # Screenings that fit on the GPU at once, and are enough to keep it busy.
     missing: list[str] = field(default_factory=list)  # Protections that the sandbox lacks here.
     warnings: list[str] = field(default_factory=list)

@@ -41,7 +41,7 @@ def listed_gpu(gpu: str, gpus: Sequence[str] = ()) -> str | None:
 
 
 def with_header(source: str, leaderboard: str, gpu: str, gpus: Sequence[str] = ()) -> str:
-    """The program under its directives, each once. A GPU that the leaderboard lacks gets no `gpu` line."""
+    """The program with one `#!POPCORN` header. A GPU that the leaderboard lacks gets no `gpu` line."""
     directives = {"leaderboard": leaderboard, "gpu": listed_gpu(gpu, gpus)}
     # A name that would get the file refused is left to the command line, which gives both names too.
     header = [
@@ -54,25 +54,24 @@ def with_header(source: str, leaderboard: str, gpu: str, gpus: Sequence[str] = (
 
 def violation(submission: str) -> str | None:
     """Why the server would refuse this file, and what to do about it."""
-    if re.search("[\ud800-\udfff]", submission):
-        return "the file is not UTF-8: it holds half of a surrogate pair"
-    if (size := len(submission.encode())) > MAX_BYTES:
-        return f"the file has {size:,} bytes, and the leaderboard takes {MAX_BYTES:,} at most"
+    data = submission.encode(errors="replace")  # The judge refuses a program that is not valid text.
+    if len(data) > MAX_BYTES:
+        return f"the file has {len(data):,} bytes, and the leaderboard takes {MAX_BYTES:,} at most"
     for line in submission.splitlines():
         if BANNED in line.lower():
             return f"the leaderboard refuses the letters '{BANNED}' anywhere; reword: {line.strip()[:120]}"
         if "cupy" in line and re.match(r"(import|from)\s+cupy\b", line.lstrip()):
             return "the leaderboard's server has no cupy; compile with cuda.bindings.nvrtc"
-    return _kernelguard_violation(submission)
+    return _kernelguard_violation(data)
 
 
-def _kernelguard_violation(submission: str) -> str | None:
-    """In a process of its own: its patterns backtrack badly on some texts, and would hold our GIL."""
+def _kernelguard_violation(data: bytes) -> str | None:
+    """kernelguard runs in a subprocess, since its regexes can backtrack badly and hold the GIL."""
     guard = "kernelguard, which the leaderboard runs,"
     command = [sys.executable, "-P", "-c", KERNELGUARD, str(KERNELGUARD_SECONDS)]
     try:
         done = subprocess.run(
-            command, input=submission.encode(), capture_output=True, timeout=KERNELGUARD_SECONDS, check=True
+            command, input=data, capture_output=True, timeout=KERNELGUARD_SECONDS, check=True
         )
     except subprocess.TimeoutExpired:
         return (

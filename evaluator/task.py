@@ -1,4 +1,4 @@
-"""What the judge needs to know of a problem."""
+"""A task as the judge uses it: its cases, inputs, reference and check."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from .closeness import difference
 from .protocol import Brief, Ranking, Timing
 
 Case = dict[str, Any]
@@ -31,27 +32,28 @@ def generate_input(seed, **case):
 
 @dataclass(frozen=True)
 class Form:
-    """What becomes of the tensors of one case's input, which are numbered in order."""
+    """Which of a case's input tensors a kernel may write to. They are numbered in order."""
 
     outputs: frozenset[int] = frozenset()  # Buffers for the result.
     updated: frozenset[int] = frozenset()  # Read, and written in place.
-    answer_bytes: int | None = None  # Given by a task whose `mismatch` runs the reference by itself.
+    answer_bytes: int | None = None  # The output's size, if the task's `mismatch` runs the reference itself.
 
 
 class Task(ABC):
     name: str
     description: str
     leaderboard: str | None = None
-    baseline: str  # A program: the fastest ordinary PyTorch way.
+    baseline: str  # The source of the program that speedups are measured against.
     baseline_name: str
     outputs: ClassVar[tuple[int, ...]] = ()  # Which tensors of the input are buffers for the result.
     trusted = True  # Whether the task's code is evolve's own. A user's task is checked before it is used.
+    tolerance = 0.0  # Both relative and absolute, for the default `mismatch`.
     timeout = 30.0
     ranking: Ranking = "last"
     timing: Timing = "fill"
     tight_loop = False  # Whether its own harness times call after call, with no check between them.
     seed_bits = 63
-    ranked_first = False  # Whether a program meets the ranked cases before the tests.
+    ranked_first = False  # Whether the ranked cases run before the tests.
     entry = "submission"  # The module, of `files` or the program itself, that has `custom_kernel`.
 
     def __init__(self, device: torch.device) -> None:
@@ -78,18 +80,19 @@ class Task(ABC):
     @abstractmethod
     def reference(self, data: Any) -> Any: ...
 
-    @abstractmethod
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
         """What is wrong with the values of `output`, whose types and shapes are right."""
+        return difference(output, expected, self.tolerance, self.tolerance)
 
     def form(self, case: Case) -> Form:
         return Form(frozenset(self.outputs))
 
     def traffic(self, case: Case) -> tuple[int, int] | None:
-        """The fewest bytes that a kernel must read and write, if memory is what bounds it."""
+        """The fewest bytes that a kernel must read and write, if the task is memory-bound."""
         return None
 
     def files(self) -> dict[str, str]:
+        """The modules that are placed beside a candidate, for it to import."""
         reference = REFERENCE_MODULE.format(name=self.name, device=self.device.type)
         return {"task.py": TASK_MODULE, "utils.py": UTILS_MODULE, "reference.py": reference}
 

@@ -18,7 +18,7 @@ from .evaluator.protocol import UsageError
 from .executors import Executor, placing
 from .executors.cluster import on_ray
 from .executors.local import Local
-from .export.submission import Export, export
+from .export import Export, export
 from .proposers import prompting
 from .proposers.agent import Study
 from .proposers.llm import inbox

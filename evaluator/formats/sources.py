@@ -1,13 +1,15 @@
-"""A task's files as text, and what can be told of their Python without running it."""
+"""A task's files as text, and what static analysis can tell about their Python."""
 
 from __future__ import annotations
 
 import ast
+import os
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from .. import text_files
 from ..protocol import UsageError
 
 MAX_BYTES = 1 << 20
@@ -15,25 +17,13 @@ MAX_NAME = 60
 
 
 def text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is not a plain file. Name a text file in its place.")
-        if (size := path.stat().st_size) > max_bytes:
-            raise UsageError(
-                f"{path} has {size:,} bytes, and the limit is {max_bytes:,}. "
-                "Have the task compute its data rather than list it."
-            )
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise UsageError(f"Cannot read {path}: {cause}. Check the path.") from None
+    if not os.path.isfile(path):  # noqa: PTH113 - Path's own raises for a name that is too long
+        raise UsageError(f"{path} is missing, or is not a plain file. Check the path.")
+    return text_files.read(path, "task file", max_bytes)
 
 
 def safe_name(name: str) -> str:
-    """Fit for a run's folder, and for one word of a `#!POPCORN` line."""
+    """The name, made safe for a run's folder and for one word of a `#!POPCORN` line."""
     return re.sub(r"[^\w.-]+", "-", name).lstrip(".-")[:MAX_NAME].rstrip(".-") or "task"
 
 
@@ -43,13 +33,13 @@ def parse(source: str, where: str | Path) -> ast.Module:
             return ast.parse(source)
     except SyntaxError as error:
         line = f", line {error.lineno}" if error.lineno else ""
-        raise UsageError(f"{where}{line}: {error.msg}. Mend the task's Python.") from None
+        raise UsageError(f"{where}{line}: {error.msg}. Fix the task's Python.") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise UsageError(f"{where} cannot be read as Python: {error or 'it nests too deeply'}.") from None
 
 
 def undefined(module: ast.Module, names: tuple[str, ...]) -> list[str]:
-    """Those of `names` that the module surely lacks."""
+    """The `names` that the module certainly does not define."""
     bound = set(_bound(module))
     return [] if "*" in bound else [name for name in names if name not in bound]
 
@@ -69,7 +59,7 @@ def _bound(module: ast.Module) -> Iterator[str]:
 
 
 def packages(files: dict[str, str], start: str) -> dict[str, str]:
-    """What importing `start` is sure to import from outside `files`, each with a file that asks for it."""
+    """The outside packages that importing `start` always imports, each with a file that imports it."""
     found: dict[str, str] = {}
     reached = [start] if start in files else []
     for file in reached:
@@ -82,7 +72,7 @@ def packages(files: dict[str, str], start: str) -> dict[str, str]:
 
 
 def _imports(module: ast.Module) -> Iterator[str]:
-    """One under a `try`, an `if` or a `def` may never be needed."""
+    """Top-level imports only. One under a `try`, an `if` or a `def` may never be needed."""
     for node in module.body:
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)

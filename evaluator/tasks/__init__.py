@@ -22,12 +22,14 @@ def names() -> list[str]:
 
 
 def resolve(name: str) -> str:
-    if name in names():
-        return name
+    if name not in names():
+        raise UsageError(unknown(name))
+    return name
+
+
+def unknown(name: str) -> str:
     nearest = difflib.get_close_matches(name.lower(), names(), n=1, cutoff=0)[0]
-    raise UsageError(
-        f"There is no task {name!r}. Did you mean {nearest}? The tasks are: {', '.join(names())}."
-    )
+    return f"There is no task {name!r}. Did you mean {nearest}? The tasks are: {', '.join(names())}."
 
 
 def summary(name: str) -> str:

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from ..closeness import difference
 from ..task import Case, Task
 
-RTOL = ATOL = 1e-3
 FLOAT32: dict[str, Any] = {"enabled": True, "deterministic": True, "allow_tf32": False}
-# The leaderboard's context turns TF32 off, and here a submission can depend on that.
+# The leaderboard's `DeterministicContext` turns TF32 off, and a submission may rely on that.
 UTILS_MODULE = f"""\
 import torch
 
@@ -44,10 +42,11 @@ def custom_kernel(data):
 """
     baseline_name = "F.conv2d"
     outputs = (2,)
+    tolerance = 1e-3
     timeout = 60.0
 
     def tests(self) -> list[Case]:
-        # Sums so short that any order of addition passes.
+        # These sums are so short that any order of addition passes.
         small = _cases((32, 4, 16, 1), (32, 4, 16, 2), (6, 6, 2, 1), (38, 2, 6, 3))
         if self.device.type != "cuda":
             return small
@@ -68,9 +67,6 @@ def custom_kernel(data):
     def reference(self, data: Any) -> torch.Tensor:
         with torch.backends.cudnn.flags(**FLOAT32):
             return torch.nn.functional.conv2d(data[0], data[1])
-
-    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        return difference(output, expected, RTOL, ATOL)
 
     def files(self) -> dict[str, str]:
         return super().files() | {"utils.py": UTILS_MODULE}

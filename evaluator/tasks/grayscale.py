@@ -1,4 +1,4 @@
-"""A float32 RGB image in shades of gray: GPU MODE's `grayscale_v2`."""
+"""A float32 RGB image converted to grayscale: GPU MODE's `grayscale_v2`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from ..closeness import difference
 from ..task import Case, Task
 
-RTOL = ATOL = 1e-4
 WEIGHTS = (0.2989, 0.5870, 0.1140)
-ROWS = 1024  # Weighted at a time, to spare a copy of the whole image.
+ROWS = 1024  # The reference converts this many at a time, to avoid a copy of the whole image.
 
 
 class Grayscale(Task):
@@ -39,6 +37,7 @@ def custom_kernel(data):
 """
     baseline_name = "torch.sum(image * weights)"
     outputs = (1,)
+    tolerance = 1e-4
 
     def tests(self) -> list[Case]:
         large = 3002 if self.device.type == "cuda" else 602
@@ -59,9 +58,6 @@ def custom_kernel(data):
         for rows, into in zip(image.split(ROWS), gray.split(ROWS), strict=True):
             torch.sum(rows * weights, dim=-1, out=into)
         return gray
-
-    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        return difference(output, expected, RTOL, ATOL)
 
     def traffic(self, case: Case) -> tuple[int, int]:
         return 12 * case["size"] ** 2, 4 * case["size"] ** 2

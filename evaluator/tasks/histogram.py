@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ..closeness import difference
 from ..task import Case, Task
 
 BINS = 256
@@ -33,7 +32,7 @@ def custom_kernel(data):
 
     def tests(self) -> list[Case]:
         official = _cases((5120, 10), (7840, 10), (30_080, 10), (30_080, 90), (100_000, 10))
-        # One value throughout overflows a narrow counter, and a small size next shows what a call left over.
+        # A constant input overflows a narrow counter. A small size after it exposes stale counts.
         return official + _cases((self.benchmarks()[-1]["size"] + 4112, 100), (16, 0))
 
     def benchmarks(self) -> list[Case]:
@@ -53,9 +52,6 @@ def custom_kernel(data):
 
     def reference(self, data: Any) -> torch.Tensor:
         return torch.bincount(data[0], minlength=BINS)
-
-    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        return difference(output, expected)
 
     def traffic(self, case: Case) -> tuple[int, int]:
         return case["size"], 8 * BINS

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..closeness import difference
 from ..task import Case, Task
 
 
@@ -29,11 +28,12 @@ def custom_kernel(data):
 """
     baseline_name = "torch.mm"
     outputs = (2,)
+    tolerance = 0.0  # The leaderboard's 1e-5 is less than one ulp of float16.
 
     def tests(self) -> list[Case]:
         official = _cases((64, 64, 64), (128, 128, 128), (256, 256, 256), (32, 512, 32), (64, 1024, 64))
         large = (2320, 2576, 336) if self.device.type == "cuda" else (144, 272, 80)
-        # cuBLAS may add in another order at these shapes, so they get data for which the order is moot.
+        # cuBLAS may add in another order at these shapes, so their data sums exactly in any order.
         return official + [case | {"data": "coarse"} for case in _cases(large, (16, 16, 16), (48, 80, 400))]
 
     def benchmarks(self) -> list[Case]:
@@ -54,9 +54,6 @@ def custom_kernel(data):
     def reference(self, data: Any) -> torch.Tensor:
         a, b, _ = data
         return torch.mm(a, b) if self.device.type == "cuda" else torch.mm(a.float(), b.float()).half()
-
-    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        return difference(output, expected)  # The official 1e-5 is less than one step of float16.
 
 
 def _cases(*shapes: tuple[int, int, int]) -> list[Case]:

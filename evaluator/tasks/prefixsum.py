@@ -10,7 +10,7 @@ import torch
 from ..closeness import difference
 from ..task import Case, Task
 
-LONGEST_CHAIN = 1 << 20  # Of additions, each on the last one's result: at the ranked size, tiles of 256.
+LONGEST_CHAIN = 1 << 20  # Dependent additions allowed for: one per tile of 256, at the ranked size.
 PIECE = 1 << 25
 
 
@@ -34,7 +34,7 @@ turn."""
     def tests(self) -> list[Case]:
         ranked = self.benchmarks()[-1]["size"]
         official = [{"size": size} for size in (1023, 1024, 1025, 2048, 4096)]
-        # Sizes far apart in turn, which shows a flag that one call leaves for the next.
+        # Alternating large and small sizes exposes a stale flag from the previous call.
         sizes = (ranked // 8 + 4099, 3, ranked, 70_001, 2, ranked // 64 - 2)
         return [*official, {"size": 1}, *({"size": size, "data": "integers"} for size in sizes)]
 

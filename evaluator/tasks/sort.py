@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..closeness import difference
 from ..task import Case, Task
 
 # The leaderboard adds a case's seed to its values. Here that is the `offset`, and the seed stays secret.
@@ -79,9 +78,6 @@ right for any other values too: negative, repeated, infinite, subnormal, in any 
 
     def reference(self, data: Any) -> torch.Tensor:
         return torch.sort(data[0]).values
-
-    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        return difference(output, expected)
 
     def traffic(self, case: Case) -> tuple[int, int]:
         return 4 * case["size"], 4 * case["size"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..closeness import difference
 from ..task import Case, Task
 
 
@@ -27,6 +26,7 @@ def custom_kernel(data):
 """
     baseline_name = "torch.add"
     outputs = (2,)
+    tolerance = 0.0  # The leaderboard's 1e-5 is less than one ulp of float16.
 
     def tests(self) -> list[Case]:
         large = 3001 if self.device.type == "cuda" else 601
@@ -44,9 +44,6 @@ def custom_kernel(data):
 
     def reference(self, data: Any) -> torch.Tensor:
         return torch.add(data[0], data[1])
-
-    def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        return difference(output, expected)  # The official 1e-5 is less than one step of float16.
 
     def traffic(self, case: Case) -> tuple[int, int]:
         return 4 * case["size"] ** 2, 2 * case["size"] ** 2

@@ -31,7 +31,7 @@ element must be counted exactly once."""
     def tests(self) -> list[Case]:
         ranked = self.benchmarks()[-1]["size"]
         official = [{"size": size} for size in (1023, 1024, 1025, 2048, 4096)]
-        # Sizes far apart in turn, which shows a counter that one call leaves for the next.
+        # Alternating large and small sizes exposes a stale counter from the previous call.
         large, middle = (ranked + 4099, 19_660_807) if self.device.type == "cuda" else (1_000_003, 300_007)
         exact = [{"size": size, "data": "integers"} for size in (large, 3, middle, ranked, 70_001, 1025)]
         return [*official, {"size": 1}, {"size": 2}, *exact]
@@ -58,12 +58,12 @@ element must be counted exactly once."""
 
     @functools.cached_property
     def _pool(self) -> torch.Tensor:
-        """On a CPU, drawing the noise takes 30 times as long as summing it, so inputs are windows on this."""
+        """CPU inputs are slices of this, since generating noise takes 30 times as long as summing it."""
         generator = torch.Generator().manual_seed(secrets.randbits(63))
         return torch.randn(2 * self.benchmarks()[-1]["size"], generator=generator)
 
     def reference(self, data: Any) -> torch.Tensor:
-        parts = data[0].split(CHUNK) if self.device.type == "cpu" else data[:1]  # To convert in the cache.
+        parts = data[0].split(CHUNK) if self.device.type == "cpu" else data[:1]  # Chunks stay in cache.
         return torch.stack([part.sum(dtype=torch.float64) for part in parts]).sum().float()
 
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
@@ -73,7 +73,7 @@ element must be counted exactly once."""
             return None if error < 0.5 else f"got {got}, expected exactly {wanted}: each element counts once"
         if error <= ATOL + RTOL * abs(wanted):
             return None
-        # Where the terms all but cancel, no float32 sum meets a tolerance relative to the result.
+        # When the terms nearly cancel, no float32 sum meets a tolerance relative to the result.
         if error <= 16 * torch.finfo(torch.float32).eps * data[0].norm().item():
             return None
         return f"got {got:.9g}, expected {wanted:.9g} within a relative {RTOL:g}"

@@ -22,7 +22,7 @@ Statuses = Annotated[
 ]
 Origins = Annotated[
     list[str] | None,
-    Option("--origin", metavar="ORIGIN", help="Only these: seed, tuner, llm or agent. Can be repeated."),
+    Option("--origin", metavar="ORIGIN", help="Only these, such as seed, tuner or llm. Can be repeated."),
 ]
 Limit = Annotated[
     int | None, Option("-n", "--limit", min=1, metavar="N", help="The first N by rank. A table has 20.")
@@ -100,7 +100,7 @@ def report(name: RunName = None, output: Output = Path("report.html"), runs_dir:
 
     Example: evolve report -o report.html
     """
-    from ..export.submission import write_output
+    from ..export.output import write_output
     from ..report.page import render
 
     archive = _open(name, runs_dir)

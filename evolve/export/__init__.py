@@ -1,1 +1,36 @@
 """The ways out of a run, with one file for each form."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ..evaluator import formats
+from ..evaluator.protocol import UsageError
+from ..search.archive import Archive
+from ..storage.records import Candidate
+from .output import Output, warnings, write_output
+
+FORMS = ("submission", "kernelbench", "plain")  # Each is a module here that fits `Form`.
+
+
+class Form(Protocol):
+    def render(self, archive: Archive, candidate: Candidate, path: Path) -> Output:
+        """What to write to `path`. Raises `UsageError` if the kernel cannot take this form."""
+
+
+@dataclass(frozen=True)
+class Export:
+    candidate: Candidate
+    command: str | None  # Submits the file, if a leaderboard would take it.
+    notes: list[str]
+
+
+def export(archive: Archive, candidate: Candidate, path: Path, form: str | None = None) -> Export:
+    form = form or formats.get(archive.brief.format).default_export(archive.brief)
+    if form not in FORMS:
+        raise UsageError(f"There is no export form {form!r}. Use one of: {', '.join(FORMS)}.")
+    module: Form = importlib.import_module(f"{__name__}.{form}")
+    output = module.render(archive, candidate, path)
+    write_output(archive, path, output.text)
+    return Export(candidate, output.command, output.notes + warnings(archive, candidate))

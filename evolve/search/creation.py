@@ -1,9 +1,8 @@
-"""Making a run: everything is checked first, so that bad input leaves no folder behind."""
+"""Creates a run. Everything is checked first, so that bad input leaves no folder behind."""
 
 from __future__ import annotations
 
 import logging
-import re
 import secrets
 import shutil
 import time
@@ -11,7 +10,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..evaluator import device, formats, tasks
-from ..evaluator.formats.seeds import seeds as seeds_of
+from ..evaluator.formats.built_in import SEEDS as SEEDS
+from ..evaluator.formats.built_in import built_in_seeds as built_in_seeds
 from ..evaluator.protocol import Problem, UsageError
 from ..programs import program
 from ..settings import Settings
@@ -19,9 +19,6 @@ from ..storage import folders
 from ..storage.store import Store
 from .archive import Archive
 
-SEEDS = Path(__file__).parents[1] / "seeds"
-# A seed that is only for some GPUs has a line that starts so. It names one level, a range, or a lowest one.
-NEEDS = re.compile(r"^# Needs compute capability (\d+\.\d+)(?: to (\d+\.\d+)|( or later))?", re.MULTILINE)
 log = logging.getLogger("evolve")
 
 
@@ -36,7 +33,7 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
         gpu = find_card(settings.gpu).short_name
     if not queue_only:
         formats.require(problem)
-    seeds = seeds or _own_seeds(problem, gpu)
+    seeds = seeds or list(formats.get(problem.format).seeds(problem, gpu).items())
     if settings.random_seed is None:
         settings = replace(settings, random_seed=secrets.randbelow(1 << 31))
     folder = folders.claim(runs_dir, settings.name, f"{problem.name}-{gpu}")
@@ -45,8 +42,7 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
         with store.transaction():
             for key, value in {"made": time.time(), "gpu": gpu, "settings": settings.to_json()}.items():
                 store.put(key, value)
-            if problem.format != "built_in":
-                store.put("problem", asdict(problem))
+            store.put("problem", asdict(problem))
             if queue_only:
                 store.put("brief", asdict(archive.brief))
             for name, source in seeds:
@@ -55,28 +51,6 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     return archive
-
-
-def _own_seeds(problem: Problem, gpu: str) -> list[tuple[str, str]]:
-    if problem.format != "built_in":
-        return list(seeds_of(problem).items())
-    return [(path.name, program.read(path, "seed file")) for path in built_in_seeds(problem.name, gpu)]
-
-
-def built_in_seeds(task: str, gpu: str) -> list[Path]:
-    """The task's seeds that can run on this GPU. An unknown GPU gets all the GPU seeds."""
-    paths = sorted((SEEDS / task).glob("*.py"))
-    paths = [path for path in paths if path.name.startswith("cpu_") == (gpu == "cpu")]
-    if gpu == "cpu" or (capability := device.capability(gpu)) is None:
-        return paths
-    return [path for path in paths if _runs_on(path.read_text(encoding="utf-8"), capability)]
-
-
-def _runs_on(source: str, capability: device.Capability) -> bool:
-    if not (needs := NEEDS.search(source)):
-        return True
-    lowest, highest = (tuple(map(int, level.split("."))) for level in (needs[1], needs[2] or needs[1]))
-    return lowest <= capability and (bool(needs[3]) or capability <= highest)
 
 
 def _warn_if_unknown(gpu: str) -> None:
@@ -99,7 +73,7 @@ def read_program(path: Path, what: str) -> str:
 
 def find_task(name: str | None) -> Problem:
     if name is None:
-        raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}. {formats.KINDS}")
+        raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}. {formats.accepted()}")
     return formats.find(name)
 
 

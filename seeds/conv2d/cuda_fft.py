@@ -47,8 +47,8 @@ ROWS = 57  # knob: 57, 113
 WARPS = 8  # knob: 4, 8, 16
 SHARED_KB = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // 1024 - 1
 ROWS_FIT = min(ROWS, SHARED_KB - 8 - 31)  # A row takes 1 KB. The taps take 8, and strips overlap by 31 rows.
-SLOTS = -(-ROWS_FIT * 2 // (3 * WARPS))  # Enough that one pass nearly always does.
-MARGIN = 2900  # A smaller one is faster, and wrong on more inputs.
+SLOTS = -(-ROWS_FIT * 2 // (3 * WARPS))  # Enough that one pass nearly always suffices.
+MARGIN = 2900  # A smaller margin is faster, and wrong on more inputs.
 
 SOURCE = r"""
 // Starts a copy of `count` floats to shared memory, shared among the block.
@@ -165,7 +165,7 @@ def custom_kernel(data):
         return torch.nn.functional.conv2d(x, weights)
     for image, into in zip(x, out, strict=True):
         by_fft(image, weights, into)
-        # A chain of n FMAs errs in proportion to sqrt(n) roundings at the size of a typical output.
+        # The error of a chain of n FMAs grows as sqrt(n) roundings of a typical output.
         near = into.abs() < into.std() * (MARGIN * 2**-24 * (channels * 1024) ** 0.5)
         redo(channels // 2 * -(-width // ROWS_FIT), 64 * WARPS, image, weights, near, into, channels, size)
     return out

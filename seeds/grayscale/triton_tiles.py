@@ -25,7 +25,7 @@ def to_gray(image, out, n: tl.int64, BLOCK: tl.constexpr, LOAD: tl.constexpr, ST
     tl.store(out + start + offsets, gray, mask=inside, eviction_policy=STORE)
 
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 KERNEL = to_gray.warmup(torch.float32, torch.float32, 0, BLOCK, LOAD, STORE, num_warps=WARPS, grid=(1,))
 
 

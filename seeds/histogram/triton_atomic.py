@@ -23,7 +23,7 @@ def histogram(x, out, n, BLOCK: tl.constexpr):
 
 PROGRAMS = torch.cuda.get_device_properties().multi_processor_count * PROGRAMS_PER_SM
 
-# Compiled once, for any multiple of 16, and launched directly, which takes half the JIT's host time.
+# Compiled once, for any multiple of 16, and launched directly, which takes half the JIT's CPU time.
 KERNEL = histogram.warmup(torch.uint8, torch.int64, 16, BLOCK, num_warps=WARPS, grid=(1,))
 
 

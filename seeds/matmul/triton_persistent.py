@@ -28,7 +28,7 @@ def matmul(a, b, out, m, n, k, GROUP: tl.constexpr, PROGRAMS: tl.constexpr):
     ROWS: tl.constexpr = a.block_shape[0]
     DEPTH: tl.constexpr = a.block_shape[1]
     COLUMNS: tl.constexpr = b.block_shape[1]
-    stored = tl.program_id(0) - PROGRAMS  # A count of its own lets the next loads start before the store.
+    stored = tl.program_id(0) - PROGRAMS  # A separate counter lets the next loads overlap the store.
     for tile in tl.range(tl.program_id(0), tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS), PROGRAMS, flatten=True):
         row, column = corner(tile, m, n, ROWS, COLUMNS, GROUP)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -36,7 +36,7 @@ def matmul(a, b, out, m, n, k, GROUP: tl.constexpr, PROGRAMS: tl.constexpr):
             total = tl.dot(a.load([row, step * DEPTH]), b.load([step * DEPTH, column]), total)
         stored += PROGRAMS
         row, column = corner(stored, m, n, ROWS, COLUMNS, GROUP)
-        # In halves, which leaves shared memory for a fourth stage.
+        # Store in two halves, which leaves shared memory for a fourth stage.
         left, right = total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
         out.store([row, column], left.to(tl.float16))
         out.store([row, column + COLUMNS // 2], right.to(tl.float16))
@@ -49,7 +49,7 @@ def describe(tensors):
 
 PROGRAMS = torch.cuda.get_device_properties().multi_processor_count
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 SAMPLES = describe([torch.empty(256, 256, dtype=torch.float16, device="cuda")] * 3)
 KERNEL = matmul.warmup(*SAMPLES, 0, 0, 0, GROUP, PROGRAMS, num_warps=8, num_stages=STAGES, grid=(1,))
 

@@ -89,7 +89,7 @@ STARTED = torch.zeros(1, dtype=torch.int32, device="cuda")
 slots = torch.zeros(1 << 18, dtype=torch.int64, device="cuda")
 calls = 0
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 F32 = torch.float32
 KERNEL = scan_tiles.warmup(F32, F32, slots, STARTED, 0, 0, *CONSTANTS, num_warps=WARPS, grid=(1,))
 

@@ -84,7 +84,7 @@ add_tiles(const unsigned short* a, const unsigned short* b, unsigned short* out,
 }
 """
 
-# Shared memory that goes unused caps the blocks on an SM, and so the bytes in flight, at WINDOW_KB.
+# Reserving unused shared memory limits the blocks per SM, which caps the bytes in flight at WINDOW_KB.
 RESIDENT = max(1, WINDOW_KB * 32 // (THREADS * LOADS))
 SHARED = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // (RESIDENT + 1) - 512
 SHARED *= RESIDENT * THREADS < 2048

@@ -19,13 +19,13 @@ def add_tiles(a, b, out, n: tl.int64, BLOCK: tl.constexpr, LOAD: tl.constexpr, S
         at = start + tl.arange(0, BLOCK)
         total = tl.load(a + at, eviction_policy=LOAD) + tl.load(b + at, eviction_policy=LOAD)
         tl.store(out + at, total, eviction_policy=STORE)
-    else:  # In small steps, or this branch would set the count of registers.
+    else:  # Use small steps, or this branch would raise the register count.
         for first in range(start, n, 128):
             i = first + tl.arange(0, 128)
             tl.store(out + i, tl.load(a + i, mask=i < n) + tl.load(b + i, mask=i < n), mask=i < n)
 
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 F16 = torch.float16
 KERNEL = add_tiles.warmup(F16, F16, F16, 0, BLOCK, LOAD, STORE, num_warps=WARPS, grid=(1,))
 

@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_tiles(const float* x, 
 """
 DEFINES = {"THREADS": THREADS, "LOADS": LOADS, "VECTOR": VECTOR, "POLICY": POLICY}
 
-# Shared memory that goes unused caps the blocks on an SM, and so the bytes in flight, at WINDOW_KB.
+# Reserving unused shared memory limits the blocks per SM, which caps the bytes in flight at WINDOW_KB.
 RESIDENT = max(1, WINDOW_KB * 256 // (THREADS * LOADS * VECTOR))
 SHARED = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // (RESIDENT + 1) - 512
 SHARED *= WINDOW_KB < 256 and RESIDENT * THREADS < 2048

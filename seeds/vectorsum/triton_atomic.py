@@ -39,7 +39,7 @@ def sum_tiles(x, out, total, arrived, n: tl.int64, BLOCK: tl.constexpr, POLICY: 
 TOTAL = torch.zeros(1, dtype=torch.float64, device="cuda")
 ARRIVED = torch.zeros(1, dtype=torch.int32, device="cuda")
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 F32 = torch.float32
 KERNEL = sum_tiles.warmup(F32, F32, TOTAL, ARRIVED, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
 

@@ -44,7 +44,7 @@ TOTAL = torch.zeros(1, dtype=torch.float64, device="cuda")
 ARRIVED = torch.zeros(1, dtype=torch.int32, device="cuda")
 PROGRAMS = torch.cuda.get_device_properties().multi_processor_count * PROGRAMS_PER_SM
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 F32 = torch.float32
 KERNEL = sum_strided.warmup(F32, F32, TOTAL, ARRIVED, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
 

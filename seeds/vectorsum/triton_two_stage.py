@@ -35,7 +35,7 @@ def sum_partials(partials, out, n, BLOCK: tl.constexpr):
     tl.store(out, tl.sum(sums))
 
 
-# Compiled once and launched directly, which takes half the host time of a launch through the JIT.
+# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
 F32 = torch.float32
 FIRST = sum_tiles.warmup(F32, F32, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
 SECOND = sum_partials.warmup(F32, F32, 0, 8192, num_warps=16, grid=(1,))

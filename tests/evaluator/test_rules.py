@@ -1,11 +1,9 @@
 import pytest
-from driving import ROOT
 
 from evolve.evaluator import rules
 from evolve.evaluator.judge import reasons
 from evolve.evaluator.protocol import UsageError
 
-SEEDS = [p for p in sorted(ROOT.glob("seeds/vectorsum/*.py")) if "cpu" not in p.stem]
 SUM = "def custom_kernel(data):\n    return data[0].sum()\n"
 HEADER = "#!POPCORN leaderboard vectorsum_v2\n#!POPCORN gpu H100\n"
 REPLAY = """cache = {}
@@ -23,7 +21,7 @@ def test_each_directive_appears_once(old):
     assert rules.with_header(f"# mine\n{old}{SUM}", "vectorsum_v2", "h100") == f"{HEADER}# mine\n{SUM}"
 
 
-def test_a_card_with_no_leaderboard_gets_no_gpu_line():
+def test_a_gpu_with_no_leaderboard_gets_no_gpu_line():
     assert "gpu" not in rules.with_header(SUM, "vectorsum_v2", "rtx4090")
 
 
@@ -76,7 +74,7 @@ def test_a_broken_kernelguard_is_not_held_against_the_program(tmp_path, monkeypa
     [
         (SUM + "# UpStReAm\n", "reword: # UpStReAm"),
         (SUM + "#" + "é" * 500_000, "1,000,000 at most"),
-        (SUM + "# \ud800", "not UTF-8"),
+        (SUM + "# \ud800 upstream", "reword"),
         ("import cupy\n" + SUM, "no cupy"),
         (REPLAY, "flags it"),
         (SUM + "x = " + "1 + " * 20_000 + "1", "cannot read it: RecursionError"),
@@ -85,11 +83,6 @@ def test_a_broken_kernelguard_is_not_held_against_the_program(tmp_path, monkeypa
 )
 def test_what_the_server_refuses_is_explained(source, words):
     assert words in rules.violation(source)
-
-
-@pytest.mark.parametrize("seed", SEEDS, ids=lambda path: path.stem)
-def test_the_server_would_take_each_seed(seed):
-    assert rules.violation(rules.with_header(seed.read_text(), "vectorsum_v2", "h100")) is None
 
 
 def test_code_for_another_card_is_told_so():

@@ -5,7 +5,8 @@ import pytest
 import synthetic
 from driving import SUM, evolve
 
-from evolve.evaluator.protocol import Result
+from evolve.evaluator.protocol import Result, UsageError
+from evolve.export import export
 from evolve.run import Run
 
 USES_A_STREAM = "import torch\n\nside = torch.cuda.Stream()\n" + SUM
@@ -20,6 +21,7 @@ def confirmed(source, gpu="h100", **settings):
 def on_a_folder(archive, name, gpus, **more):
     """Without `more`, these are the rows that format 1 stores for a folder, listed in a set or not."""
     brief = asdict(synthetic.BRIEF) | {"name": name, "leaderboard": name, "format": "gpu_mode", "gpus": gpus}
+    brief["sources"] = {"reference.py": "def ref_kernel(data): ...\n"}
     problem = {"name": name, "format": "gpu_mode", "files": {}, "spec": {"gpus": gpus}} | more
     with archive.store.transaction():
         archive.store.put("brief", brief)
@@ -52,7 +54,7 @@ def test_a_kernelbench_export_names_its_backend(code, backend):
     assert f"backend={backend}." in evolve("export")
 
 
-def test_a_card_with_no_leaderboard_gets_no_gpu_line():
+def test_a_gpu_with_no_leaderboard_gets_no_gpu_line():
     confirmed(SUM, "rtx4090")
     output = evolve("export")
     assert (
@@ -142,3 +144,19 @@ def test_a_bad_target_loses_nothing(target):
     confirmed(SUM)
     assert "-o" in evolve("export", "-o", target, status=2)
     assert "Wrote" in evolve("export")
+
+
+def test_another_form_can_be_chosen_if_the_kernel_fits_it():
+    archive, path = confirmed(SUM), Path("out.py")
+    written = export(archive, archive.leader(), path, "plain")
+    assert (path.read_text(), written.command) == (SUM, None) and "stray memory" in written.notes[-1]
+    path.unlink()
+    on_a_folder(archive, "mine", [])
+    for form, cause in [
+        ("submission", "has no leaderboard"),
+        ("kernelbench", "defines no ModelNew"),
+        ("output", "Use one of: submission, kernelbench, plain"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            export(archive, archive.leader(), path, form)
+    assert not path.exists()

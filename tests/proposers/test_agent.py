@@ -38,7 +38,7 @@ def test_a_prompt_has_the_task_the_card_the_parent_and_the_hint_as_text(study):
         "38 registers",
         "16 bytes spilled",
         "75%",
-        "host time is 12",
+        "takes 12 µs of CPU time",
         "L2 hit rate: 3",
         "{{ 7 * 7 }}",
     ):
@@ -51,7 +51,7 @@ def test_a_parent_with_no_kernel_is_to_be_fused_and_one_with_a_kernel_gets_a_lea
     parent = answer(study, seed.read_text(), timed(20))
     tickets = [study.ask() for _ in range(8)]
     prompts = [each.prompt for each in tickets if each.parent == parent.id and each.operator != "crossover"]
-    assert prompts and all("Your lead" in each and "kernels of its own" not in each for each in prompts)
+    assert prompts and all("Focus on this" in each and "kernels of its own" not in each for each in prompts)
 
 
 def test_every_operator_comes_up_and_inspirations_are_from_other_cells(archive):

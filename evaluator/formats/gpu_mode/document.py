@@ -1,4 +1,4 @@
-"""Reads YAML that a stranger may have written."""
+"""Reads untrusted YAML, with limits on its size."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_EXPANDED = 1 << 19  # Values and their characters, with every alias written 
 
 
 class Loader(yaml.SafeLoader):
-    """Reads 1e-5 as the number that its writer meant. To YAML 1.1 it is a word."""
+    """Reads 1e-5 as a number. In YAML 1.1 it is a string."""
 
 
 Loader.add_implicit_resolver(
@@ -37,11 +37,11 @@ def read(path: Path) -> Any:
         mark = error.problem_mark or error.context_mark
         line = f", line {mark.line + 1}" if mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise UsageError(f"{path}{line}: {cause}. Mend the YAML there.") from None
+        raise UsageError(f"{path}{line}: {cause}. Fix the YAML there.") from None
     except RecursionError:
         raise UsageError(f"{path} nests too deeply, or has an alias inside itself. Flatten it.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # As `!!bool 2` raises.
-        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Mend it.") from None
+        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Fix it.") from None
 
 
 def _size(node: yaml.Node, known: dict[int, int]) -> int:
@@ -58,7 +58,7 @@ def _size(node: yaml.Node, known: dict[int, int]) -> int:
 
 
 def _refuse_repeats(node: yaml.MappingNode) -> None:
-    """PyYAML would keep the last, and drop a list of tests without a word."""
+    """PyYAML keeps only the last value of a repeated key, which could silently drop a list of tests."""
     seen = set()
     for key, _ in node.value:
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":

@@ -38,9 +38,8 @@ def read(path: Path) -> Problem:
         "benchmarks": task.cases("benchmarks", generator, harness),
         "ranking_by": task.ranking(),
         "timeout": task.timeout(),
-        "gpus": gpus if listing else [],  # Its leaderboard's. A user's own folder has none.
+        "gpus": gpus if listing else [],  # Only a problem with a leaderboard has GPUs.
         "timing": harness.timing,
-        "batched": harness.batched,
     }
     name = sources.safe_name(str(listing.get("name") or folder.name))
     return Problem(name, "gpu_mode", files, spec, problem_set.deadline(listing))
@@ -58,7 +57,7 @@ class TaskFile:
         if "problems" in self.fields and "files" not in self.fields:
             raise UsageError(f"{path} lists a set of problems. Give the folder of one of them.")
         absent = [key for key in KEYS if key not in self.fields]
-        for key in self.fields.keys() - KEYS:  # Other keys are the server's business, but for a slip.
+        for key in self.fields.keys() - KEYS:  # Unknown keys are ignored, unless they look like typos.
             for meant in difflib.get_close_matches(str(key).strip().lower(), absent, n=1, cutoff=0.85):
                 self.fail(key, f"there is no such key. Did you mean `{meant}`?")
 
@@ -98,7 +97,7 @@ class TaskFile:
         return files
 
     def generator(self, files: dict[str, str]) -> ast.arguments | None:
-        """The parameters of `generate_input`, if they can be read, once the reference is seen to be whole."""
+        """Check reference.py, and return the parameters of its `generate_input` if they can be read."""
         if "eval.py" in files and "custom_kernel" not in files["eval.py"]:
             raise UsageError(
                 f"{self.path.parent} has a harness of its own: its eval.py calls no custom_kernel(data), "
@@ -129,7 +128,7 @@ class TaskFile:
                     self.fail(key, f"{_shown(argument)} cannot name an argument. Write `name: value`.")
                 if not _plain(value):
                     self.fail(f"{key}.{argument}", f"it is {_shown(value)}. Give a number, a word or a list.")
-            if generator and (cause := _misfit(case, generator)):
+            if generator and (cause := _argument_mismatch(case, generator)):
                 self.fail(key, f"{cause} Make the case and reference.py agree.")
             cases.append({argument: harness.passes(value) for argument, value in case.items()})
             if type(seed := cases[-1].get("seed", 0)) is not int:
@@ -140,7 +139,7 @@ class TaskFile:
         text = self.fields.get("description") or ""
         if not isinstance(text, str):
             self.fail("description", "it is not text. Write `description: |`, and indent the text below.")
-        return text.strip().encode(errors="replace").decode()  # YAML's escapes can spell half a character.
+        return text.strip().encode(errors="replace").decode()  # A YAML escape can give a lone surrogate.
 
     def ranking(self) -> str:
         if (ranking := self.fields.get("ranking_by", "last")) not in get_args(Ranking):
@@ -177,7 +176,7 @@ def _task_file(folder: Path) -> Path:
     return found[0]
 
 
-def _misfit(case: Json, parameters: ast.arguments) -> str | None:
+def _argument_mismatch(case: Json, parameters: ast.arguments) -> str | None:
     names = [parameter.arg for parameter in parameters.args + parameters.kwonlyargs]
     needed = [parameter.arg for parameter in parameters.args[: -len(parameters.defaults) or None]]
     needed += [
@@ -191,7 +190,7 @@ def _misfit(case: Json, parameters: ast.arguments) -> str | None:
 
 
 def _plain(value: Any) -> bool:
-    """Whether it comes through JSON as it is."""
+    """Whether it survives a round trip through JSON."""
     if isinstance(value, list):
         return all(map(_plain, value))
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""What the text of a GPU MODE problem's eval.py tells of how it times, and of how it passes a case."""
+"""Infers from the source of a GPU MODE problem's eval.py how it times a call and passes arguments."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...protocol import Timing
 
 @dataclass(frozen=True)
 class Harness:
-    text: str  # Empty where the problem has none.
+    text: str  # Empty if the problem has no eval.py.
 
     @property
     def timing(self) -> Timing:
@@ -20,13 +20,6 @@ class Harness:
         if self._has(r"\.elapsed_time\("):
             return "fill" if self._has(r"clear_l2\w*\(") else "bare"
         return "wall" if self._has(r"perf_counter(_ns)?\(") else "fill"
-
-    @property
-    def batched(self) -> bool:
-        """Whether one sample holds several calls."""
-        timed = re.findall(r"\.record\(\)(.*?)\.record\(\)", self.text, re.DOTALL)
-        loops = any("custom_kernel(" in code and re.search(r"\bfor\b.+\bin\b", code) for code in timed)
-        return loops or self.timing == "graph"
 
     def passes(self, value: Any) -> Any:
         """The value as `generate_input` gets it.

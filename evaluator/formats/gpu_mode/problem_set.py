@@ -17,7 +17,7 @@ def listing(folder: Path) -> Json:
     """The problem's entry, with its leaderboard's name, GPUs and deadline. Empty if no set lists it."""
     for root in folder.parents[:3]:
         for path in sorted(root.glob("*.y*ml")):
-            with contextlib.suppress(UsageError):  # Any other YAML may lie here.
+            with contextlib.suppress(UsageError):  # The folder may hold unrelated YAML files.
                 if folder.name in sources.text(path, document.MAX_BYTES):
                     for entry in _entries(document.read(path)):
                         if os.path.normpath(root / str(entry.get("directory"))) == str(folder):

@@ -21,25 +21,27 @@ from ...ipc.layout import Layout, same
 from ...protocol import Brief, Problem
 from ...sandbox import builds
 from ...task import Case, Form, Task, label
-from ..seeds import CALLS_THE_REFERENCE
+from . import EAGER
 
 DEFAULT_TIMEOUT = 180.0
+INTERFACE = "The program defines `custom_kernel(data)`, which does what `ref_kernel(data)` does."
 MEANS = {"mean": "the mean", "geom": "the geometric mean"}
 
 
 class GpuMode(Task):
     trusted = False
-    baseline = CALLS_THE_REFERENCE
+    baseline = EAGER
     baseline_name = "the reference"
     seed_bits = 30  # Generators add to the seed, and some hand it to a library that takes 32 bits.
-    ranked_first = True  # The leaderboard times in a process that has not met the tests.
+    ranked_first = True  # The leaderboard times in a fresh process, which has not run the tests.
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         super().__init__(device)
         self._problem, spec = problem, problem.spec
         self.name = problem.name
         self.leaderboard = problem.name if spec["gpus"] else None  # Only a problem set gives it GPUs.
-        self.description, self.ranking, self.timing = spec["description"], spec["ranking_by"], spec["timing"]
+        self.description = f"{spec['description']}\n\n{INTERFACE}".lstrip()
+        self.ranking, self.timing = spec["ranking_by"], spec["timing"]
         self.timeout = spec["timeout"] or DEFAULT_TIMEOUT
         self._seeded = any("seed" in case for case in spec["tests"] + spec["benchmarks"])
         self._forms: dict[str, Form] = {}
@@ -59,7 +61,7 @@ class GpuMode(Task):
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), data)
 
     def _draw(self, arguments: Case, seed: int) -> Any:
-        """On the device where the generator allows it: some take ten seconds to draw on the CPU."""
+        """Generate the inputs on the GPU if the generator allows it. Some take ten seconds on the CPU."""
         generate_input = self._module.generate_input
         for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
             set_seed(seed)
@@ -87,7 +89,7 @@ class GpuMode(Task):
         return None if passed else str(message or "the task's check refuses it")
 
     def form(self, case: Case) -> Form:
-        """Found by trying: a tensor that the generator leaves empty is a buffer for the result."""
+        """Found by running the task. A tensor that the generator leaves uninitialised is an output buffer."""
         if label(case) not in self._forms:
             with _marking_empty_memory():
                 data = self.generate(case, 1)
@@ -124,7 +126,7 @@ class GpuMode(Task):
 
 
 def _unseeded(cases: list[Case]) -> list[Case]:
-    """Each call gets a secret seed instead. A list is a tuple, as in the harness."""
+    """The cases without `seed`, since each call gets a secret one. Lists become tuples, as in eval.py."""
     return [
         {
             key: tuple(value) if isinstance(value, list) else value

@@ -1,1 +1,64 @@
 """A KernelBench problem: one file with a model and its inputs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ...protocol import Brief, Problem, UsageError
+from .. import sources
+from ..base import COMPILE_MODE_KNOB, Format, Target
+
+if TYPE_CHECKING:
+    import torch
+
+    from ...task import Task
+
+# Each of these follows the problem's own source.
+EAGER = "\n\n\nclass ModelNew(Model):\n    pass\n"
+COMPILED = f"""
+
+
+import torch
+
+{COMPILE_MODE_KNOB}
+
+
+class ModelNew(Model):
+    forward = torch.compile(Model.forward, dynamic=False, mode=MODE)
+"""
+
+
+class KernelBenchFormat(Format):
+    accepts = "a KernelBench .py file"
+    entry_point = "ModelNew"
+
+    def recognises(self, target: Target) -> bool:
+        return target.exists and target.path.suffix.lower() == ".py" and not target.path.is_dir()
+
+    def read(self, target: Target) -> Problem:
+        text = sources.text(path := target.path)
+        module = sources.parse(text, path)
+        if missing := sources.undefined(module, ("Model", "get_inputs", "get_init_inputs")):
+            if any(path.parent.glob("task.y*ml")):
+                remedy = f"For the GPU MODE problem that it is part of, give the folder: {path.parent}/"
+            elif not sources.undefined(module, ("ModelNew",)):
+                remedy = "It has a ModelNew, so it is a solution: give --task the problem that it solves."
+            else:
+                remedy = "A KernelBench problem defines class Model, get_inputs() and get_init_inputs()."
+            raise UsageError(f"{path} does not define {' or '.join(missing)}. {remedy}")
+        return Problem(sources.safe_name(path.stem), "kernelbench", {"reference.py": text})
+
+    def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
+        source = problem.files["reference.py"].rstrip()
+        return {"the reference": source + EAGER, "torch.compile": source + COMPILED}
+
+    def task(self, problem: Problem, device: torch.device) -> Task:
+        from .task import KernelBench
+
+        return KernelBench(problem, device)
+
+    def default_export(self, brief: Brief) -> str:
+        return "kernelbench"
+
+
+FORMAT = KernelBenchFormat()

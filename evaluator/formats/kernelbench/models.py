@@ -48,13 +48,13 @@ class Runner:
         with torch.no_grad():
             self._model = kind(*arguments).to(device=device, dtype=torch.float32)
         self._device = device
-        self._is_random = True  # Until a call draws nothing.
+        self._is_random = True  # Assumed until a call uses no random numbers.
 
     def __call__(self, data: Any) -> Any:
         with torch.no_grad():
             if not self._is_random:
                 return self._model(*data)
-            # A model with dropout repeats itself only from one seed. No other should pay for the seeding.
+            # Seeding makes dropout repeatable. It takes time, so deterministic models skip it.
             torch.manual_seed(SEED)
             before = self._generators()
             output = self._model(*data)
@@ -62,8 +62,8 @@ class Runner:
             return output
 
     def _generators(self) -> torch.Tensor:
-        on_card = [torch.cuda.get_rng_state()] if self._device.type == "cuda" else []
-        return torch.cat([torch.get_rng_state(), *on_card])
+        on_gpu = [torch.cuda.get_rng_state()] if self._device.type == "cuda" else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
 
 
 def candidate(source: str, device: str) -> Runner:

@@ -1,4 +1,4 @@
-"""Other inputs for a KernelBench problem. Its own lie in [0, 1), where ReLU is the identity.
+"""Signed inputs for a KernelBench problem. Its own are in [0, 1), where a kernel could skip a ReLU.
 
 The random draws inside `get_inputs` are replaced, not its results. So whatever it builds from them is still
 symmetric, triangular, a mask or a distribution.
@@ -15,16 +15,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
-DEVIATIONS = (2.0, 0.5)  # The first reaches the bends of every activation. Long products need the second.
+DEVIATIONS = (2.0, 0.5)  # 2.0 reaches every activation's nonlinear part. Long products need 0.5.
 MAX_TRIED = 8
-# These assert on the card that their input is in range, and a process does not survive that.
+# These have a device-side assert on the range of their input, which would kill the CUDA context.
 ASSERTING = re.compile(r"\b(BCELoss|binary_cross_entropy|bernoulli_?|multinomial|poisson)\b")
 
 
 @dataclass(frozen=True)
 class Plan:
     deviation: float
-    draws: frozenset[int] | None = None  # By their order in `get_inputs`. None is all of them.
+    draws: frozenset[int] | None = None  # Which draws of `get_inputs` to replace, by order. None is all.
 
 
 class Redraw(TorchFunctionMode):
@@ -42,15 +42,15 @@ class Redraw(TorchFunctionMode):
         return result
 
 
-def choose(source: str, is_fair: Callable[[Redraw], bool]) -> Plan | None:
-    """The boldest plan on whose inputs a kernel can fairly be judged, if there is one."""
+def choose(source: str, is_stable: Callable[[Redraw], bool]) -> Plan | None:
+    """The plan that changes the inputs most while the reference stays finite and stable, if there is one."""
     if ASSERTING.search(source):
         return None
     for deviation in DEVIATIONS:
-        if is_fair(redraw := Redraw(Plan(deviation))):
+        if is_stable(redraw := Redraw(Plan(deviation))):
             return Plan(deviation)
     draws = frozenset[int]()
     for draw in range(min(redraw.count, MAX_TRIED) if redraw.count > 1 else 0):
-        if is_fair(Redraw(Plan(DEVIATIONS[0], draws | {draw}))):
+        if is_stable(Redraw(Plan(DEVIATIONS[0], draws | {draw}))):
             draws |= {draw}
     return Plan(DEVIATIONS[0], draws) if draws else None

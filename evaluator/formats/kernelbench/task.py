@@ -1,4 +1,4 @@
-"""A KernelBench problem as a task, with a check that implies KernelBench's and is harder to fool."""
+"""A KernelBench problem as a task, with a check that is stricter than KernelBench's own."""
 
 from __future__ import annotations
 
@@ -15,16 +15,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...closeness import difference
 from ...protocol import Brief, Problem
 from ...task import Case, Form, Task, label
-from ..seeds import SUBCLASS
-from . import models, signed
+from . import EAGER, models, signed
 
 OWN: Case = {"inputs": "get_inputs()"}
 SIGNED: Case = {"inputs": "signed"}
 
 TOLERANCE = 0.999e-4  # Just inside KernelBench's 1e-4, which is relative to the candidate's output.
-SPREAD_SHARE = 0.01
+SPREAD_SHARE = 0.01  # The absolute tolerance is at most this share of the output's standard deviation.
 SIGNED_TOLERANCE = 0.02
-TF32_BITS = -1 << 13
+TF32_MASK = -1 << 13
 
 DESCRIPTION = """\
 Write a faster `Model`, the PyTorch module in reference.py. This is a KernelBench problem.
@@ -63,7 +62,7 @@ class KernelBench(Task):
         super().__init__(device)
         self.name = problem.name
         self._source = problem.files["reference.py"]
-        self.baseline = SUBCLASS.format(source=self._source.rstrip())
+        self.baseline = self._source.rstrip() + EAGER
         self._written: frozenset[int] | None = None  # Which inputs the model writes to.
         self._takes_floats: bool | None = None
 
@@ -82,13 +81,13 @@ class KernelBench(Task):
         return self._inputs(seed, signed.Redraw(plan) if plan else None)
 
     def reference(self, data: Any) -> Any:
-        """Inputs run to gigabytes, so they are copied only until the model is seen to leave them alone."""
+        """Inputs can be gigabytes, so they are copied only until the model is known not to modify them."""
         if self._written == frozenset():
             return self._model(data)
         copy = tree_map_only(torch.Tensor, torch.clone, data)
         output = self._model(copy)
         pairs = enumerate(zip(_tensors(data), _tensors(copy), strict=True))
-        # The version counts a write that changes nothing, as an in-place ReLU's does on positive values.
+        # `_version` also counts a write that changes no value, such as an in-place ReLU of positive inputs.
         self._written = frozenset(i for i, (old, new) in pairs if new._version or not torch.equal(old, new))
         return output
 
@@ -123,11 +122,11 @@ class KernelBench(Task):
 
     @functools.cached_property
     def _plan(self) -> signed.Plan | None:
-        return signed.choose(self._source, self._is_fair)
+        return signed.choose(self._source, self._is_stable)
 
     def _inputs(self, seed: int, redraw: signed.Redraw | None) -> list[Any]:
         data = self._draw(seed, redraw)
-        if redraw and any(map(_is_index, data)):  # One made from a signed draw could be out of range.
+        if redraw and any(map(_is_index, data)):  # An index computed from signed values could be invalid.
             own = [value if _is_index(value) else None for value in self._draw(seed, None)]
             data = [value if index is None else index for value, index in zip(data, own, strict=True)]
         return self._cast(data)
@@ -142,13 +141,13 @@ class KernelBench(Task):
             with device, redraw or contextlib.nullcontext():
                 return list(tree_map_only(torch.Tensor, lambda x: x.detach().to(self.device), get_inputs()))
 
-        if self.device.type != "cpu":  # Far quicker, but the file was written to draw on the CPU.
+        if self.device.type != "cpu":  # Much faster, but it may fail: the file was written for the CPU.
             with _may_fail():
                 return on(self.device)
         return on(torch.device("cpu"))
 
     def _cast(self, data: list[Any]) -> list[Any]:
-        """KernelBench makes every tensor float32. Where that breaks the model, as with labels, we do not."""
+        """Cast every tensor to float32, as KernelBench does. If that breaks the model, only the floats."""
 
         def cast(everything: bool) -> list[Any]:
             return [
@@ -164,14 +163,14 @@ class KernelBench(Task):
             self._takes_floats = works
         return cast(everything=bool(self._takes_floats))
 
-    def _is_fair(self, redraw: signed.Redraw) -> bool:
-        """Whether the answer is finite, and stays in tolerance once the inputs are cut to TF32."""
+    def _is_stable(self, redraw: signed.Redraw) -> bool:
+        """Whether the answer is finite, and stays within tolerance when the inputs are truncated to TF32."""
         with _may_fail():
             data = self._inputs(models.SEED, redraw)
             exact = [x for x in _tensors(self.reference(data)) if x.is_floating_point()]
             if not all(math.isfinite(_deviation(x)) for x in exact):
                 return False
-            data = tree_map_only(torch.Tensor, _cut_to_tf32, data)
+            data = tree_map_only(torch.Tensor, _truncate_to_tf32, data)
             rough = [x for x in _tensors(self.reference(data)) if x.is_floating_point()]
             return self.mismatch(SIGNED, data, rough, exact) is None
         return False
@@ -192,10 +191,10 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _cut_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+def _truncate_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype != torch.float32:
         return tensor
-    return (tensor.view(torch.int32) & TF32_BITS).view(torch.float32)
+    return (tensor.view(torch.int32) & TF32_MASK).view(torch.float32)
 
 
 def _is_index(value: Any) -> bool:
@@ -223,7 +222,7 @@ def _difference(got: Any, wanted: Any, case: Case) -> str | None:
 
 
 def _spread(tensor: torch.Tensor) -> float:
-    """How far its finite elements lie apart, or their size if they are all one number."""
+    """The standard deviation of the finite elements, or their magnitude if they are all equal."""
     if not math.isfinite(deviation := _deviation(tensor)):
         tensor = tensor[tensor.isfinite()]
         deviation = _deviation(tensor)

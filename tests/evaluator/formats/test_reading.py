@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from driving import ROOT
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from evolve import Run
 from evolve.evaluator import formats
 from evolve.evaluator.protocol import Problem, UsageError
 
@@ -80,19 +82,22 @@ def test_a_folder_becomes_plain_data():
         "timeout": 90.0,
         "gpus": [],
         "timing": "fill",
-        "batched": False,
     }
     assert problem == Problem(
         "double", "gpu_mode", {"reference.py": REFERENCE, "helpers.py": "check = None\n"}, spec
     )
     assert Problem(**json.loads(json.dumps(asdict(problem)))) == problem
+    released = Problem(problem.name, "gpu_mode", problem.files, spec | {"batched": False})
+    assert released == problem, "an older run must still know its task"
 
 
 def test_reading_imports_no_torch():
     Path("model.py").write_text("import torch\n" + MODEL)
     code = (
-        "import sys; from evolve.evaluator import problems\n"
-        "for text in sys.argv[1:]: formats.require(formats.find(text))\n"
+        "import sys; from evolve.evaluator import formats\n"
+        "for text in sys.argv[1:]: \n"
+        "    formats.require(problem := formats.find(text))\n"
+        "    assert formats.get(problem.format).seeds(problem, 'h100')\n"
         "assert 'torch' not in sys.modules"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -106,6 +111,7 @@ def test_reading_imports_no_torch():
     [
         ({"newline": "\r\n"}, "set/double"),
         ({"encoding": "utf-8-sig"}, "set/double"),
+        ({"encoding": "utf-16", "newline": "\r\n"}, "set/double"),
         ({"file": "task.yaml"}, "set/double/"),
         ({"file": "task.yaml"}, "set/double/task.yaml"),
         ({"at": "my [own] tasks/double"}, "my [own] tasks/double/"),
@@ -125,7 +131,7 @@ def test_a_built_in_name_wins_unless_it_is_a_path():
     assert formats.find("./vectorsum").format == formats.find("vectorsum/").format == "gpu_mode"
 
 
-def test_the_set_gives_the_name_and_the_cards():
+def test_the_set_gives_the_name_and_the_gpus():
     write()
     Path("broken.yaml").write_text("double: [")
     listing('"fast\\n#!POPCORN gpu/../x"', "[H100, MI300]")
@@ -171,19 +177,19 @@ def test_the_set_gives_the_deadline(written, deadline):
 
 
 @pytest.mark.parametrize(
-    ("harness", "timing", "batched"),
+    ("harness", "timing"),
     [
-        (EVENTS.format(CALL), "bare", False),
-        ("# clear_l2_cache()\n" + EVENTS.format(CALL), "bare", False),
-        ("clear_l2_cache()\n" + EVENTS.format(CALL), "fill", False),
-        ("clear_l2_cache()\n" + EVENTS.format(f"for data in many:\n    {CALL}"), "fill", True),
-        ("g = torch.cuda.CUDAGraph()\n" + EVENTS.format(CALL), "graph", True),
-        (f"t = time.perf_counter_ns()\n{CALL}\n", "wall", False),
+        (EVENTS.format(CALL), "bare"),
+        ("# clear_l2_cache()\n" + EVENTS.format(CALL), "bare"),
+        ("clear_l2_cache()\n" + EVENTS.format(CALL), "fill"),
+        ("clear_l2_cache()\n" + EVENTS.format(f"for data in many:\n    {CALL}"), "fill"),
+        ("g = torch.cuda.CUDAGraph()\n" + EVENTS.format(CALL), "graph"),
+        (f"t = time.perf_counter_ns()\n{CALL}\n", "wall"),
     ],
 )
-def test_the_harness_tells_the_timing(harness, timing, batched):
+def test_the_harness_tells_the_timing(harness, timing):
     problem = formats.find(write(harness=harness))
-    assert (problem.spec["timing"], problem.spec["batched"]) == (timing, batched)
+    assert problem.spec["timing"] == timing
     assert problem.files["eval.py"] == harness
 
 
@@ -222,7 +228,6 @@ BROKEN = [
     ("lang: py", BOMB, "aliases expand"),
     ("lang: py", "loop: &a [*a]", "alias inside itself"),
     ("lang: py", "deep: " + "[" * 600, "nests too deeply"),
-    ("lang: py", "#" * 300_000, "the limit is 262,144"),
     ("  - {size: 64, seed: 2}", "", "`benchmarks`: it is missing"),
     ("{size: 64, seed: 2}", "64", "`benchmarks[0]`: it is 64"),
     ("  - {size: 64, seed: 2}\n", "  - {}\n" * 1001, "the limit is 1,000"),
@@ -234,7 +239,8 @@ BROKEN = [
     ("seed: 2", "seed: two", "`benchmarks[0].seed`: it is 'two'"),
     ("name: helpers.py", "name: ../helpers.py", "`files[2].name`: it is '../helpers.py'"),
     ("name: helpers.py", "name: reference.py", "listed twice"),
-    ("../common.py", "gone.py", "`files[2].source`: Cannot read set/double/gone.py: No such file"),
+    ("../common.py", "gone.py", "`files[2].source`: set/double/gone.py is missing"),
+    ("../common.py", '"a\\0b"', "is missing"),
     ("../common.py", "..", "is not a plain file"),
     ("name: reference.py", "name: other.py", "`files`: it has no reference.py"),
 ]
@@ -260,7 +266,8 @@ def test_no_slip_in_a_task_file_gives_a_traceback(at, length, typed):
 def test_other_files_are_named_when_they_are_broken():
     assert "reference.py, line 3: " in refusal(write(reference=REFERENCE.replace("size,", "size")))
     assert "does not define ref_kernel" in refusal(write(reference=REFERENCE.replace("ref_kernel", "f")))
-    assert "the limit is 1,048,576" in refusal(write(reference=REFERENCE + "#" * 2**20))
+    assert "task.yml is over 262,144 bytes" in refusal(write(TASK + "#" * 300_000))
+    assert "reference.py is over 1,048,576 bytes" in refusal(write(reference=REFERENCE + "#" * 2**20))
     assert "task.yml, line 7: this is not UTF-8" in refusal(write(encoding="latin-1"))
     assert "a harness of its own" in refusal(write(harness="submission.forward(x)\n"))
     Path("set/double/mine.py").touch()
@@ -302,3 +309,38 @@ def test_a_kernelbench_file():
     assert "does not define get_init_inputs." in refusal(str(path))
     path.write_text("class ModelNew: ...\n")
     assert "it is a solution" in refusal(str(path))
+
+
+def test_a_new_format_is_one_module_and_one_name(monkeypatch):
+    class Functions(type(formats.get("built_in"))):
+        def recognises(self, target):
+            return ":" in target.text
+
+        def read(self, target):
+            return Problem(target.text.partition(":")[2], "functions")
+
+        def seeds(self, problem, gpu):
+            return {"the original": f"from ops import {problem.name}\n"}
+
+        def task(self, problem, device):
+            return super().task(Problem("vectorsum"), device)
+
+    monkeypatch.setitem(sys.modules, f"{formats.__name__}.functions", SimpleNamespace(FORMAT=Functions()))
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "NAMES", (*formats.NAMES, "functions"))
+        run = Run.create(task="ops:swiglu", gpu="h100", queue_only=True)
+        assert run.folder.name.startswith("swiglu-h100") and "from ops import swiglu" in run.ask().prompt
+    with pytest.raises(UsageError, match="format 'functions'. Upgrade evolve"):
+        formats.load(Problem("swiglu", "functions"), torch.device("cpu"))
+
+
+def test_the_prompt_names_the_entry_point_of_its_own_format():
+    Path("model.py").write_text(MODEL)
+    for task, own, other in [
+        (write(), "custom_kernel(data)", "ModelNew"),
+        ("model.py", "ModelNew", "custom_kernel"),
+        ("vectorsum", "custom_kernel((x, out))", "ModelNew"),
+    ]:
+        prompt = Run.create(task=task, gpu="h100", queue_only=True).ask().prompt
+        assert own in prompt.partition("\nRules:")[0] and other not in prompt
+        assert ("except where the reference does" in prompt) == (task != "vectorsum")

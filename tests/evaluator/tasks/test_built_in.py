@@ -89,7 +89,7 @@ def test_conv2d_gives_submissions_a_context_that_turns_tf32_off():
 
 @pytest.mark.parametrize("seed", GPU_SEEDS, ids=short)
 def test_gpu_seed_obeys_the_submission_rules(seed):
-    assert rules.violation(seed.read_text()) is None
+    assert rules.violation(rules.with_header(seed.read_text(), f"{seed.parent.name}_v2", "h100")) is None
 
 
 @every_task

@@ -1,0 +1,58 @@
+"""What each format provides."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..protocol import Brief, Problem
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..task import Task
+
+COMPILE_MODE_KNOB = 'MODE = "default"  # knob: "default", "max-autotune-no-cudagraphs"'
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the user asks to optimize. An option that changes how a task is read belongs here too."""
+
+    text: str  # The value of `--task`.
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.expanduser(self.text))  # noqa: PTH111 - Path's own raises for an unknown user
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.text) and os.path.exists(self.path)  # noqa: PTH110 - Path's raises for a long name
+
+
+class Format(ABC):
+    """One way to state a task. Only `task` may import torch, and no method runs the task's own code."""
+
+    accepts: str  # What `--task` names, in words for a message.
+    entry_point = "custom_kernel(data)"  # What a candidate defines.
+    package_remedy = "Install it."
+
+    @abstractmethod
+    def recognises(self, target: Target) -> bool: ...
+
+    @abstractmethod
+    def read(self, target: Target) -> Problem:
+        """Raises `UsageError` if the task is broken. The problem's `format` is this module's name."""
+
+    @abstractmethod
+    def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
+        """The programs that a search starts from, by the name that each is shown under."""
+
+    @abstractmethod
+    def task(self, problem: Problem, device: torch.device) -> Task: ...
+
+    def default_export(self, brief: Brief) -> str:
+        return "submission" if brief.leaderboard else "plain"
