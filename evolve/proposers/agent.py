@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 
 from ..evaluator.protocol import UsageError
 from ..programs import edits
+from ..programs.replies import clean
 from ..search import selection
 from ..search.archive import Archive
 from ..settings import Settings
+from ..storage import stored
 from ..storage.records import Candidate, Origin, Ticket
+from .llm.client import Reply
 from .prompting import Prompter
 
 
@@ -22,7 +25,7 @@ class Spending:
 
 
 def spending(archive: Archive) -> Spending:
-    return Spending(*archive.store.get("spending", ()))
+    return stored.Spending.load(archive.store.get("spending", ()), Spending)
 
 
 class Study:
@@ -44,13 +47,14 @@ class Study:
                 island=plan.island,
                 repairs=plan.repairs,
                 created=self.store.now(),
-                prompt=self.prompter.render(plan, number, lean),
+                prompt=clean(self.prompter.render(plan, number, lean)),
             )
             return self.store.save(ticket)
 
     def tell(
         self, ticket_id: str, reply: str, origin: Origin = "agent", cut_short: bool = False
     ) -> Candidate:
+        ticket_id, reply = clean(ticket_id), clean(reply)
         with self.store.transaction():
             ticket = self.store.save(replace(self._open(ticket_id), reply=reply))
             parent, idea = self.archive.candidate(ticket.parent), edits.idea(reply)
@@ -68,25 +72,24 @@ class Study:
             ticket = self.store.save(replace(ticket, model=model, reply="", repairs=0))
             self.archive.add(None, "llm", "", self.archive.candidate(ticket.parent), ticket, reason)
 
-    def charge(
-        self, ticket_id: str, model: str, input_tokens: int, output_tokens: int, cost: float | None
-    ) -> None:
+    def charge(self, ticket_id: str, reply: Reply) -> None:
+        """Add a reply's tokens and cost to its ticket, and to the run's total."""
         with self.store.transaction():
-            self.store.execute(
-                "UPDATE tickets SET model = ?, input_tokens = ?, output_tokens = ?, cost = ? WHERE id = ?",
-                *(model, input_tokens, output_tokens, cost, ticket_id),
+            ticket, spent = self.store.by_id(Ticket, ticket_id), spending(self.archive)
+            assert ticket
+            read, written, cost = reply.input_tokens, reply.output_tokens, reply.cost
+            self.store.save(
+                replace(ticket, model=reply.model, input_tokens=read, output_tokens=written, cost=cost)
             )
-            spent = spending(self.archive)
-            total = spent.cost if cost is None else (spent.cost or 0) + cost
-            self.store.put(
-                "spending", [spent.replies + 1, spent.tokens + input_tokens + output_tokens, total]
-            )
+            dollars = spent.cost if cost is None else (spent.cost or 0) + cost
+            total = Spending(spent.replies + 1, spent.tokens + read + written, dollars)
+            self.store.put("spending", stored.Spending.dump(total))
 
     def _open(self, ticket_id: str) -> Ticket:
-        ticket = self.store.first(Ticket, "WHERE id = ?", ticket_id.strip())
+        ticket = self.store.by_id(Ticket, ticket_id.strip())
         if ticket is None:
             raise UsageError(f"{self.store.folder} has no ticket {ticket_id!r}. `evolve ask` gives one.")
         if ticket.reply is not None:
-            child = self.store.value("SELECT id FROM candidates WHERE ticket = ?", ticket.id)
+            child = self.store.where(Candidate, "ticket", ticket.id)[0].id
             raise UsageError(f"Ticket {ticket.id} is used: it gave {child}. `evolve ask` gives a new one.")
         return ticket

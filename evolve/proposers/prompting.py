@@ -15,12 +15,13 @@ from ..evaluator.protocol import Result, UsageError
 from ..programs import features, program
 from ..search.archive import Archive
 from ..search.selection import Plan
+from ..storage import candidates, structures, tickets
 from ..storage.records import Candidate, Ticket
 from ..support.text import floor_gap
 
 BUILT_IN = Path(__file__).parents[1] / "prompts"
 FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
-SEEDS = 16  # They come first in a run.
+VARIANTS = 200  # The fastest settings of a program's knobs, from which its table of knobs is made.
 OUTGROWN = 0.8  # Of the time of `torch.compile`. A faster parent has little to learn from Inductor's code.
 MAX_ASIDE = 16_000  # Characters of a program or a reply that is shown beside the parent.
 
@@ -67,7 +68,7 @@ def read_overrides(folder: Path) -> dict[str, str]:
             jinja2.Environment().parse(text)
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
-                f"{folder / name}, line {error.lineno}: {error.message} Mend the template."
+                f"{folder / name}, line {error.lineno}: {error.message} Fix the template."
             ) from None
     return overrides
 
@@ -114,15 +115,12 @@ class Prompter:
         try:
             return self.templates.get_template("prompt.j2").render(facts).strip() + "\n"
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
-            raise UsageError(
-                f"A prompt template fails: {error}. Mend it, and give --prompts again."
-            ) from None
+            raise UsageError(f"A prompt template fails: {error}. Fix it, and give --prompts again.") from None
 
     def _exhibit(self, candidate: Candidate) -> Exhibit:
         source, profile = self.archive.source(candidate), self.archive.latest(candidate, "profile")
         knobs: dict[str, dict[str, float]] = {}
-        timed = "WHERE structure = ? AND score IS NOT NULL ORDER BY score LIMIT 200"
-        for variant in self.archive.store.select(Candidate, timed, candidate.structure):
+        for variant in structures.fastest_variants(self.archive.store, candidate.structure, VARIANTS):
             for name, value in variant.knobs.items():
                 knobs.setdefault(name, {}).setdefault(repr(value), variant.time_us or 0)
         counters: dict[str, list[str]] = {}
@@ -142,40 +140,19 @@ class Prompter:
 
     def _compiled(self, parent: Candidate) -> Result | None:
         """The result of a seed that uses `torch.compile`, until the search has left it well behind."""
-        if self.archive.brief.format == "built_in":
-            return None
-        for seed in self.archive.store.select(Candidate, "WHERE number <= ? AND origin = 'seed'", SEEDS):
+        for seed in candidates.first_seeds(self.archive.store):
             if seed.score and (result := self.archive.result(seed)).inductor:
                 ahead = parent.origin != "seed" and parent.score and parent.score < OUTGROWN * seed.score
                 return None if ahead else result
         return None
 
     def _reply(self, failure: Candidate) -> str | None:
-        ticket = self.archive.store.first(Ticket, "WHERE id = ?", failure.ticket)
+        ticket = self.archive.store.by_id(Ticket, failure.ticket)
         return ticket.reply[-MAX_ASIDE:] if ticket and ticket.reply else None
 
     def _history(self) -> list[Attempt]:
-        """The ideas behind the fastest structures, and the latest ideas. Oldest first."""
-        store, machine = self.archive.store, self.archive.machine
-        baseline_us = machine.baseline_us if machine else None
-        rows = store.rows(
-            """
-            SELECT note, status, reason, structures.score * ?1, parent_score * ?1, coalesce(tried, 1)
-            FROM candidates JOIN tickets ON tickets.id = ticket
-            LEFT JOIN structures ON structures.id = structure
-            WHERE note != '' AND status != 'duplicate' AND candidates.number IN (
-                SELECT number FROM (
-                    SELECT candidates.number FROM tickets CROSS JOIN candidates ON ticket = tickets.id
-                    WHERE digest IS NOT NULL ORDER BY tickets.number DESC LIMIT ?2)
-                UNION SELECT (SELECT min(number) FROM candidates WHERE structure = fastest.id) FROM (
-                    SELECT id FROM structures WHERE id IN (SELECT structure FROM residents)
-                    ORDER BY score LIMIT ?3) AS fastest)
-            ORDER BY candidates.number
-            """,
-            baseline_us,
-            RECENT,
-            FASTEST,
-        )
+        machine = self.archive.machine
+        rows = tickets.history(self.archive.store, machine.baseline_us if machine else None, RECENT, FASTEST)
         return [Attempt(*row) for row in rows]
 
 

@@ -6,11 +6,13 @@ import contextlib
 import json
 import logging
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ..evaluator import formats
 from ..evaluator.protocol import Brief, Machine, Mode, Problem, Result, UsageError
 from ..programs import program
+from ..programs.replies import clean
+from ..storage import candidates, stored, structures
 from ..storage.records import FAILURES, Candidate, Evaluation, Origin, Ticket
 from ..storage.store import Store, write_whole
 from .population import ISLANDS, Population, grid_size
@@ -23,12 +25,11 @@ class Archive:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.population = Population(store)
-        self._surveys: dict[int | None, Machine] = {}
 
     @property
     def brief(self) -> Brief:
         if kept := self.store.get("brief"):
-            return Brief(**kept)
+            return stored.Brief.load(kept, Brief)
         import torch  # No judge has described the task yet.
 
         device = torch.device("cpu" if self.gpu == "cpu" else "cuda")
@@ -37,7 +38,7 @@ class Archive:
     @property
     def problem(self) -> Problem:
         kept = self.store.get("problem")
-        return Problem(**kept) if kept else Problem(self.store.get("settings")["task"])
+        return stored.Problem.load(kept, Problem) if kept else Problem(self.store.get("settings")["task"])
 
     @property
     def gpu(self) -> str:
@@ -45,46 +46,38 @@ class Archive:
 
     @property
     def machine(self) -> Machine | None:
-        """The home card, where leaders are confirmed."""
+        """The GPU on which leaders are confirmed."""
         return self.calibration(self.store.get("machine"))
 
     def calibration(self, number: int | None) -> Machine | None:
-        """A card as it was first surveyed: its scores share one baseline, whose noise then reorders none."""
-        if number not in self._surveys and (
-            survey := self.store.value("SELECT survey FROM machines WHERE number = ?", number)
-        ):
-            self._surveys[number] = Machine(**json.loads(survey))
-        return self._surveys.get(number)
+        """A GPU as it was first calibrated. All its scores share that baseline, so noise reorders none."""
+        return candidates.machine(self.store, number)
+
+    def describe(self, task: Problem | Brief) -> None:
+        """Store a user's task, or a task's description."""
+        key, form = ("problem", stored.Problem) if isinstance(task, Problem) else ("brief", stored.Brief)
+        self.store.put(key, form.dump(task))
 
     def move_to(self, machine: Machine, brief: Brief) -> None:
-        """Make this the home card."""
+        """Confirm leaders on this GPU from now on."""
         with self.store.transaction():
-            self.store.put("machine", self._enrol(machine))
+            self.store.put("machine", candidates.machine_number(self.store, machine))
             self.store.put("gpu", machine.gpu)
-            self.store.put("brief", asdict(brief))
-
-    def _enrol(self, machine: Machine) -> int:
-        identity = json.dumps([machine.uuid, machine.name, machine.processors, machine.versions])
-        if number := self.store.value("SELECT number FROM machines WHERE identity = ?", identity):
-            return int(number)
-        insert = "INSERT INTO machines (identity, survey) VALUES (?, ?)"
-        number = self.store.execute(insert, identity, json.dumps(asdict(machine))).lastrowid
-        self._surveys[number] = machine  # Or one whose transaction failed would keep this number.
-        return number or 0
+            self.describe(brief)
 
     def timed_on(self, candidate: Candidate) -> Machine | None:
-        """The card that gave its `time_us`."""
+        """The GPU that gave its `time_us`."""
         timing = self.latest(candidate, "screen", "confirm")
         return self.calibration(timing.machine) if timing else None
 
     def time_at_home(self, candidate: Candidate) -> float | None:
-        """Its time, scaled by the two baselines if another card gave it. Only such times can be compared."""
+        """Its time on `machine`. One from another GPU is scaled by the two baselines."""
         home = self.machine
         return candidate.score * home.baseline_us if candidate.score and home and home.baseline_us else None
 
     def candidate(self, prefix: str) -> Candidate:
-        start = prefix.strip().lower()
-        found = self.store.select(Candidate, "WHERE id >= ? AND id < ? LIMIT 6", start, start + "g")
+        start = clean(prefix).strip().lower()
+        found = candidates.with_prefix(self.store, start)
         if start and len(found) == 1:
             return found[0]
         if start and found:
@@ -93,7 +86,7 @@ class Archive:
 
     def candidates(self, since: int = 0) -> list[Candidate]:
         """From the one with this number on, oldest first."""
-        return self.store.select(Candidate, "WHERE number >= ? ORDER BY number", since)
+        return candidates.since(self.store, since)
 
     def source(self, candidate: Candidate) -> str:
         if candidate.digest is None:
@@ -101,24 +94,18 @@ class Archive:
         return self.store.read_program(candidate.digest)
 
     def queue(self, limit: int = -1) -> list[Candidate]:
-        return self.store.select(Candidate, "WHERE status = 'queued' ORDER BY score, number LIMIT ?", limit)
+        return candidates.queue(self.store, limit)
 
     def queued(self) -> int:
-        return int(self.store.value("SELECT count(*) FROM candidates WHERE status = 'queued'"))
+        return candidates.count_queued(self.store)
 
     def counts(self) -> dict[str, int]:
         """Of each status, the commonest first."""
-        return dict(
-            self.store.rows("SELECT status, count(*) FROM candidates GROUP BY status ORDER BY 2 DESC")
-        )
+        return candidates.count_by_status(self.store)
 
     def leader(self) -> Candidate | None:
         """The confirmed winner."""
-        promoted = self.store.value(
-            "SELECT candidate FROM evaluations CROSS JOIN candidates ON id = candidate "
-            "WHERE promoted AND candidates.status = 'ok' ORDER BY evaluations.number DESC LIMIT 1"
-        )
-        return self.candidate(promoted) if promoted else None
+        return candidates.leader(self.store)
 
     def lineage(self, candidate: Candidate) -> list[Candidate]:
         """From its seed down to itself."""
@@ -128,11 +115,8 @@ class Archive:
         return line[::-1]
 
     def latest(self, candidate: Candidate, *modes: Mode) -> Evaluation | None:
-        """Its last evaluation in one of these modes that the machine did not spoil."""
-        clause = (
-            f"WHERE candidate = ? AND mode IN ({', '.join('?' * len(modes))}) AND status != 'infra_error'"
-        )
-        return self.store.first(Evaluation, f"{clause} ORDER BY number DESC", candidate.id, *modes)
+        """Its last evaluation in one of these modes, other than an `infra_error`."""
+        return candidates.latest_evaluation(self.store, candidate, modes)
 
     def result(self, candidate: Candidate) -> Result:
         """Its latest timing."""
@@ -157,7 +141,7 @@ class Archive:
                 id=self._id(number),
                 parent=parent.id if parent else None,
                 origin=origin,
-                note=note,
+                note=clean(note),
                 island=home.island if home else (number - 1) % ISLANDS,
                 ticket=ticket.id if ticket else None,
                 repairs=ticket.repairs if ticket else REPAIRS * (origin == "seed"),
@@ -173,7 +157,7 @@ class Archive:
         if origin != "tuner":  # Its programs have their parents' faults.
             level = logging.DEBUG if origin == "llm" else logging.WARNING  # A model is told in its prompt.
             for warning in program.knob_warnings(source):
-                log.log(level, f"{note if origin == 'seed' else candidate.id}, {warning}")
+                log.log(level, f"{candidate.note if origin == 'seed' else candidate.id}, {warning}")
         return candidate
 
     def _id(self, number: int) -> str:
@@ -184,9 +168,7 @@ class Archive:
     def _with_program(self, candidate: Candidate, source: str, parent: Candidate | None) -> Candidate:
         digest, fingerprint = self.store.write_program(source), program.fingerprint(source)
         candidate = replace(candidate, digest=digest, knobs_json=json.dumps(program.settings(source)))
-        # A comment can break the leaderboard's rules, and so a change of comment can mend a rejected program.
-        same = "WHERE fingerprint = ? AND (status != 'rejected' OR digest = ?)"
-        if twin := self.store.first(Candidate, same, fingerprint, digest):
+        if twin := candidates.twin(self.store, fingerprint, digest):
             reason = f"the same program as {twin.id}"
             return replace(
                 candidate, status="duplicate", reason=reason, repairs=0, finished=candidate.created
@@ -197,16 +179,19 @@ class Archive:
     def record(
         self, candidate: Candidate, mode: Mode, result: Result, rival: Candidate | None = None
     ) -> bool:
-        """Keep a result, and draw its consequences. True if it made the candidate the leader."""
+        """Store a result, update the statuses, and return whether the candidate became the leader."""
         store, comparison = self.store, result.comparison
         with store.transaction():
             before = self.leader()
-            machine = self._enrol(result.machine) if result.machine else store.get("machine")
+            machine = (
+                candidates.machine_number(store, result.machine) if result.machine else store.get("machine")
+            )
             if rival and comparison and comparison.verdict == "rival_failed":
                 self._grade(rival, Result(comparison.rival_status, comparison.rival_reason), machine)
-            confirmed = mode == "confirm" and result.status == "ok"
+            has_failed = self.candidate(candidate.id).status in FAILURES  # Perhaps while this was running.
+            confirmed = mode == "confirm" and result.status == "ok" and not has_failed
             promoted = confirmed and self._wins(result, rival)
-            kept = json.dumps(asdict(replace(result, assembly=[], machine=None)))
+            kept = json.dumps(stored.Result.dump(result))
             number, against = store.next_number(Evaluation), rival.id if rival else None
             store.save(
                 Evaluation(
@@ -214,8 +199,7 @@ class Archive:
                 )
             )
             if result.assembly:
-                modules = json.dumps(result.assembly)
-                store.execute("INSERT OR REPLACE INTO assemblies VALUES (?, ?)", candidate.id, modules)
+                candidates.save_assembly(store, candidate, result.assembly)
             if mode == "screen" or confirmed or result.status in FAILURES:
                 self._grade(candidate, result, machine)
             after = self.leader()
@@ -238,7 +222,7 @@ class Archive:
             reason=result.reason,
             time_us=result.time_us,
             error_us=result.error_us,
-            score=result.time_us and result.time_us / machine.baseline_us,
+            score=result.time_us / machine.baseline_us if result.status == "ok" and result.time_us else None,
             repairs=0 if result.status == "ok" else candidate.repairs,
             finished=candidate.finished or self.store.now(),
         )
@@ -252,25 +236,23 @@ class Archive:
             (self.store.folder / "best.py").unlink(missing_ok=True)
 
     def prepare_search(self) -> None:
-        """Before a search: what the machine spoiled gets another try, and stored knobs are made current."""
+        """Queue each `infra_error` again, and clear up after earlier versions of evolve."""
         with self.store.transaction():
             if not self.store.get("knobs_parsed"):
                 self._reread_knobs()
                 self.store.put("knobs_parsed", True)
-            self.store.execute(
-                "UPDATE candidates SET status = 'queued', reason = NULL, finished = NULL "
-                "WHERE status = 'infra_error'"
-            )
+            candidates.requeue_infra_errors(self.store)
+        for leftover in self.store.folder.glob("screening-*.json"):  # Their candidates are still queued.
+            leftover.unlink(missing_ok=True)
 
     def _reread_knobs(self) -> None:
         """An older run found its knobs by a pattern, which missed some and took others from strings."""
-        tunable = "SELECT min(number) FROM candidates WHERE status IN ('ok', 'queued', 'infra_error')"
-        for first in self.store.select(Candidate, f"WHERE number IN ({tunable} GROUP BY structure)"):
+        for first in structures.first_variants(self.store):
             with contextlib.suppress(UsageError):  # A lost program is reported when it is needed.
                 if (knobs := program.knobs(self.source(first))).keys() == first.knobs.keys():
                     continue
-                for variant in self.store.select(Candidate, "WHERE structure = ?", first.structure):
+                for variant in self.store.where(Candidate, "structure", first.structure):
                     settings = program.settings(self.source(variant))
                     self.store.save(replace(variant, knobs_json=json.dumps(settings)))
-                untried = "UPDATE structures SET untried = max(0, ? - tried) WHERE id = ?"
-                self.store.execute(untried, grid_size(knobs), first.structure)
+                if known := self.population.structure(first.structure):
+                    self.store.save(replace(known, untried=max(0, grid_size(knobs) - known.tried)))

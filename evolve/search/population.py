@@ -1,4 +1,4 @@
-"""The living part of the archive: islands, each a MAP-Elites grid of structures.
+"""The programs that can be parents: islands, each a MAP-Elites grid of structures.
 
 A structure has one place, that of its fastest setting, so that its knob variants crowd nothing out.
 """
@@ -12,13 +12,13 @@ from dataclasses import replace
 from ..evaluator.protocol import Result
 from ..programs import features, program
 from ..programs.knobs import Knob
+from ..storage import structures
 from ..storage.records import Candidate, Structure
 from ..storage.store import Store
 
 ISLANDS = 4
 HOPELESS = 3.0  # A ratio of scores. No knob closes such a gap, and the slower has nothing to teach.
 DEPTH = 3  # A cell keeps its runners-up, since tuning can move its elite to another cell.
-ON_ISLAND = "JOIN residents ON structure = id WHERE island = ? ORDER BY score"
 
 
 def grid_size(knobs: Mapping[str, Knob]) -> int:
@@ -31,42 +31,35 @@ class Population:
         self.store = store
 
     def structure(self, name: str | None) -> Structure | None:
-        return self.store.first(Structure, "WHERE id = ?", name)
+        return self.store.by_id(Structure, name)
 
     def elites(self, island: int | None = None) -> list[Structure]:
         """The fastest of each cell, fastest first: on one island, or over all of them."""
-        if island is None:
-            everywhere = "WHERE id IN (SELECT structure FROM residents) ORDER BY score"
-            residents = self.store.select(Structure, everywhere)
-        else:
-            residents = self.store.select(Structure, ON_ISLAND, island)
         cells: dict[str, Structure] = {}
-        for resident in residents:
+        for resident in structures.residents(self.store, island):
             cells.setdefault(resident.cell, resident)
         return list(cells.values())
 
     def count(self, name: str) -> None:
         """One more setting of a structure is in the queue."""
-        counts = "tried = tried + 1, untried = max(0, untried - 1), stale = stale + 1"
-        self.store.execute(f"UPDATE structures SET {counts} WHERE id = ?", name)
+        if known := self.structure(name):
+            untried = max(0, known.untried - 1)
+            self.store.save(replace(known, tried=known.tried + 1, untried=untried, stale=known.stale + 1))
 
     def update(self, name: str, result_of: Callable[[Candidate], Result]) -> None:
         """Bring a structure up to date with its candidates' scores."""
         store, known = self.store, self.structure(name)
-        best = store.first(Candidate, "WHERE structure = ? AND score IS NOT NULL ORDER BY score", name)
+        best = next(iter(structures.fastest_variants(store, name, limit=1)), None)
         if best is None:
-            store.execute("DELETE FROM structures WHERE id = ?", name)
+            structures.remove(store, name)
             return
         assert best.digest and best.score
         if known and known.best == best.id:
             if known.score != best.score:
                 store.save(replace(known, score=best.score))
             return
-        since = "SELECT count(*) FROM candidates WHERE structure = ? AND number > ?"
-        tried, stale = (
-            known.tried if known else store.value(since, name, 0),
-            store.value(since, name, best.number),
-        )
+        tried = known.tried if known else structures.count_variants(store, name)
+        stale = structures.count_variants(store, name, after=best.number)
         source = store.read_program(best.digest)
         settings = grid_size(program.knobs(source))
         cell, asked = features.cell(source, result_of(best)), known.asked if known else 0
@@ -76,15 +69,13 @@ class Population:
 
     def migrate(self) -> None:
         """Each island's fastest structure also settles on the next."""
-        leaders = [self.store.first(Structure, ON_ISLAND, island) for island in range(ISLANDS)]
-        for island, leader in enumerate(leaders):
-            if leader:
-                self._settle(leader.id, leader.cell, (island + 1) % ISLANDS)
+        islands = [structures.residents(self.store, island) for island in range(ISLANDS)]
+        for island, residents in enumerate(islands):
+            if residents:
+                self._settle(residents[0].id, residents[0].cell, (island + 1) % ISLANDS)
 
     def _settle(self, name: str, cell: str, island: int) -> None:
-        self.store.execute("INSERT OR IGNORE INTO residents VALUES (?, ?)", island, name)
-        neighbours = [
-            other for other in self.store.select(Structure, ON_ISLAND, island) if other.cell == cell
-        ]
+        structures.settle(self.store, name, island)
+        neighbours = [other for other in structures.residents(self.store, island) if other.cell == cell]
         for evicted in neighbours[DEPTH:]:
-            self.store.execute("DELETE FROM residents WHERE island = ? AND structure = ?", island, evicted.id)
+            structures.evict(self.store, evicted.id, island)

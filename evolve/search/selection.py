@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..evaluator.protocol import UsageError
+from ..storage import candidates
 from ..storage.records import FAILURES, Candidate, Operator, Structure
 from .archive import REPAIRS, Archive
 from .population import HOPELESS, ISLANDS
@@ -21,9 +22,7 @@ class Plan:
     island: int
     parent: Candidate
     others: tuple[Candidate, ...] = ()  # A crossover's second parent, or inspirations.
-    failure: Candidate | None = (
-        None  # What a repair is to mend: the parent, or edits to it that did not apply.
-    )
+    failure: Candidate | None = None  # What a repair is to fix: the parent, or edits that did not apply.
 
     @property
     def repairs(self) -> int:
@@ -42,7 +41,7 @@ def plan(archive: Archive, number: int, chance: random.Random) -> Plan:
         return _from_untimed_seed(archive, island, chance)
     elites = population.elites(island) or everyone
     parent = everyone[0] if chance.random() < FROM_ALL_ISLANDS else _draw(elites, chance)
-    archive.store.execute("UPDATE structures SET asked = asked + 1 WHERE id = ?", parent.id)
+    archive.store.save(replace(parent, asked=parent.asked + 1))
     strangers = [
         elite for elite in everyone if elite.cell != parent.cell and elite.score <= parent.score * HOPELESS
     ]
@@ -54,7 +53,7 @@ def plan(archive: Archive, number: int, chance: random.Random) -> Plan:
 
 
 def _draw(elites: list[Structure], chance: random.Random) -> Structure:
-    """By rank in speed, and against having been a parent often."""
+    """Favours the fastest, and those that have seldom been a parent."""
     weights = [1 / (rank**2 * (1 + elite.asked) ** 0.5) for rank, elite in enumerate(elites, 1)]
     return chance.choices(elites, weights)[0]
 
@@ -67,18 +66,17 @@ def _operator(archive: Archive, chance: random.Random, can_cross: bool) -> Opera
 
 def _repair(archive: Archive) -> Plan | None:
     """An idea is not dropped for the faults of its first implementation."""
-    failed = f"INDEXED BY to_repair WHERE repairs > 0 AND status IN {FAILURES} ORDER BY number DESC"
-    failure = archive.store.first(Candidate, failed)
+    failure = candidates.latest_repairable(archive.store)
     if failure is None:
         return None
-    archive.store.execute("UPDATE candidates SET repairs = 0 WHERE id = ?", failure.id)
+    archive.store.save(replace(failure, repairs=0))
     parent = failure if failure.digest else archive.candidate(str(failure.parent))
     return Plan("repair", failure.island, parent, failure=failure)
 
 
 def _from_untimed_seed(archive: Archive, island: int, chance: random.Random) -> Plan:
-    """The seeds still wait for their card, or all of them failed."""
-    seeds = archive.store.select(Candidate, "WHERE origin = 'seed' AND status != 'duplicate'")
+    """For when no seed has been evaluated yet, or all of them failed."""
+    seeds = [seed for seed in archive.store.where(Candidate, "origin", "seed") if seed.status != "duplicate"]
     if not seeds:
         raise UsageError(f"{archive.store.folder} has no seed. Start a new run.")
     seed = chance.choice([seed for seed in seeds if seed.status not in FAILURES] or seeds)

@@ -9,10 +9,17 @@ from typing import ClassVar, Literal
 
 from ..evaluator.protocol import Mode, Result, Status
 from ..programs.knobs import Value
+from . import stored
 
 Origin = Literal["seed", "tuner", "llm", "agent"]
 Operator = Literal["edit", "rewrite", "crossover", "port", "repair"]
-FAILURES = ("wrong", "rejected", "compile_error", "crashed", "timeout")  # The kernel's own.
+FAILURES = (
+    "wrong",
+    "rejected",
+    "compile_error",
+    "crashed",
+    "timeout",
+)  # The kernel's fault, not the machine's.
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,9 @@ class Candidate:
     knobs_json: str = "{}"
     status: Status = "queued"
     reason: str | None = None
-    time_us: float | None = None  # The latest, not the luckiest.
+    time_us: float | None = None  # From its latest timing.
     error_us: float | None = None
-    score: float | None = None
+    score: float | None = None  # Its time over the baseline's. Only a candidate that is ok has one.
     finished: float | None = None
 
     @cached_property
@@ -64,7 +71,7 @@ class Evaluation:
 
     @cached_property
     def result(self) -> Result:
-        return Result.from_json(json.loads(self.result_json))
+        return stored.Result.load(json.loads(self.result_json), Result)
 
 
 @dataclass(frozen=True)

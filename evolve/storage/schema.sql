@@ -1,9 +1,10 @@
--- A run's archive, format 1. `created` and `finished` are seconds on the run's own clock, which stands still
+-- A run's archive, format 2. `created` and `finished` are seconds on the run's own clock, which stands still
 -- while no command works on the run. A `score` is a time as a share of the baseline's on the same machine.
+-- Only a candidate that is 'ok' has one.
 
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);  -- Values are JSON.
 
--- Each card that has given a result, or was the home card, and again for each set of library versions.
+-- Each GPU that the run has used, once for each set of library versions. `survey` is its calibration.
 CREATE TABLE machines (number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE, survey TEXT NOT NULL);
 
 -- Every proposal. Those whose status is 'queued' are the queue.
@@ -71,7 +72,7 @@ CREATE TABLE tickets (
     reply TEXT
 );
 
--- Programs that differ only in their knobs are one structure. It has a row once one of them has a time.
+-- Programs that differ only in their knobs are one structure. It has a row once one of them has a score.
 CREATE TABLE structures (
     id TEXT PRIMARY KEY,
     best TEXT NOT NULL REFERENCES candidates (id),

@@ -1,4 +1,4 @@
-"""A run folder: the SQLite archive, and the programs beside it. It knows rows, not their meaning."""
+"""A run folder: the SQLite archive, and the programs beside it. The queries are in other modules."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..evaluator.protocol import Json, UsageError
+from ..evaluator.protocol import UsageError
 from ..programs import program
 from ..support.files import explain
+from .migrations import FORMAT, format_of, upgrade, upgraded_copy
 from .records import Candidate, Evaluation, Structure, Ticket
 
-FORMAT = 1
 APPLICATION = int.from_bytes(b"evlv")
 FILE = "archive.sqlite"
 UNFINISHED = "{} is empty: it is being made, or was stopped before it began. If so, remove it and start anew."
@@ -32,7 +32,10 @@ COLUMNS = {
 
 
 class Store:
-    """For one thread. Other processes may read and write the same run meanwhile."""
+    """For one thread. Other processes may read and write the same run meanwhile.
+
+    An archive in an older format is read through a copy, and upgraded by the first transaction.
+    """
 
     def __init__(self, folder: Path, new: bool = False) -> None:
         self.folder = folder
@@ -43,10 +46,12 @@ class Store:
         try:
             # Where the file cannot be written, SQLite opens it for reading.
             address = f"{(folder / FILE).resolve().as_uri()}?mode=rw"
-            self._db = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+            self._db = self._file = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
             self._check_format()
             for pragma in PRAGMAS:
                 self._db.execute(f"PRAGMA {pragma}")
+            if format_of(self._file) < FORMAT:
+                self._db = upgraded_copy(self._file)
             self._started = time.monotonic() - self.get("clock", 0.0)
         except sqlite3.Error as error:
             raise UsageError(
@@ -67,15 +72,16 @@ class Store:
     def _check_format(self) -> None:
         if self.value("PRAGMA page_count") == 0:
             raise UsageError(UNFINISHED.format(self.folder))
-        if self.value("PRAGMA application_id") != APPLICATION:
+        if self.value("PRAGMA application_id") != APPLICATION or format_of(self._file) < 1:
             raise UsageError(f"{self.folder} is not a run: its {FILE} is not evolve's. Try `evolve list`.")
-        if (found := self.value("PRAGMA user_version")) > FORMAT:
+        if (found := format_of(self._file)) > FORMAT:
             raise UsageError(
                 f"{self.folder} has format {found}, and this evolve reads up to {FORMAT}. Upgrade evolve."
             )
 
     def close(self) -> None:
         self._db.close()
+        self._file.close()
 
     def now(self) -> float:
         return float(time.monotonic() - self._started)
@@ -87,6 +93,9 @@ class Store:
             yield
             return
         with self.batch(), self._writing():
+            if self._db is not self._file:
+                upgrade(self._file)
+                self._db = self._file
             if not self._db.in_transaction:
                 self._db.execute("BEGIN IMMEDIATE")
                 self._started = min(self._started, time.monotonic() - self.get("clock", 0.0))
@@ -105,7 +114,7 @@ class Store:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """The transactions in here wait for the disk once, at the end. One that fails spoils no other."""
+        """The transactions in here share one commit, at the end. One that fails undoes only itself."""
         if self._in_batch:
             yield
             return
@@ -122,7 +131,7 @@ class Store:
                 action()
 
     def on_commit(self, action: Callable[[], object]) -> None:
-        """Act once all that has been written is on the disk, and not if it never gets there."""
+        """Call `action` once everything written so far is committed. If that fails, it is never called."""
         if self._in_batch:
             self._on_commit.append(action)
         else:
@@ -136,12 +145,9 @@ class Store:
             raise write_failure(self.folder, error) from None
 
     def execute(self, sql: str, *values: object) -> sqlite3.Cursor:
-        # JSON can carry half a surrogate pair, which SQLite refuses.
-        clean = [
-            v.encode(errors="replace").decode() if isinstance(v, str) and not v.isascii() else v
-            for v in values
-        ]
-        return self._db.execute(sql, clean)
+        if self._db is not self._file and not self._db.in_transaction and format_of(self._file) == FORMAT:
+            self._db = self._file  # Another process has upgraded it, so the copy is out of date.
+        return self._db.execute(sql, values)
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self.execute(sql, *values).fetchall()
@@ -155,6 +161,12 @@ class Store:
 
     def first(self, kind: type[Record], clause: str, *values: object) -> Record | None:
         return next(iter(self.select(kind, f"{clause} LIMIT 1", *values)), None)
+
+    def where(self, kind: type[Record], column: str, value: object) -> list[Record]:
+        return self.select(kind, f"WHERE {column} = ?", value)
+
+    def by_id(self, kind: type[Record], id: str | None) -> Record | None:
+        return self.first(kind, "WHERE id = ?", id)
 
     def next_number(self, kind: type[Record]) -> int:
         return int(self.value(f"SELECT coalesce(max(number), 0) + 1 FROM {kind.TABLE}"))
@@ -170,24 +182,6 @@ class Store:
 
     def put(self, key: str, value: object) -> None:
         self.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", key, json.dumps(value))
-
-    def stash(self, name: str, document: Json) -> None:
-        """Safe from a kill, with no wait for the disk. For any thread. A commit will tell of a full disk."""
-        with contextlib.suppress(OSError):
-            (self.folder / f"{name}.json").write_bytes(json.dumps(document).encode())
-
-    def unstash(self, name: str) -> None:
-        self.on_commit(lambda: (self.folder / f"{name}.json").unlink(missing_ok=True))
-
-    def stashed(self, prefix: str) -> dict[str, Json]:
-        """By the rest of their names, oldest first. Without any that is still being written, or never was."""
-        found = []
-        for path in self.folder.glob(f"{prefix}*.json"):
-            with contextlib.suppress(OSError, ValueError):
-                found.append(
-                    (path.stat().st_mtime, path.stem.removeprefix(prefix), json.loads(path.read_bytes()))
-                )
-        return {name: document for _, name, document in sorted(found)}
 
     def path(self, digest: str) -> Path:
         return self.folder / "programs" / f"{digest}.py"
@@ -245,7 +239,7 @@ def write_whole(path: Path, text: str) -> None:
     """A reader, or a crash, finds the old file or the new one."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(text.encode(errors="replace"))
+        draft.write_bytes(text.encode())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

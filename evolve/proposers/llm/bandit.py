@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 
+from ...storage import tickets
 from ...storage.store import Store
 
 WINDOW = 200  # Tickets. Gains grow rare as a run goes on, so old ones say little.
@@ -15,20 +16,14 @@ MERELY_CORRECT = 0.2  # Of a gain's reward.
 def choose(store: Store, models: Sequence[str], chance: random.Random) -> str:
     if len(models) == 1:
         return models[0]
-    rows = store.rows(
-        """
-        SELECT model, count(*), total(CASE WHEN structures.score < ? * parent_score THEN 1
-                                           WHEN status = 'ok' THEN ? END)
-        FROM (SELECT id, model, parent_score FROM tickets ORDER BY number DESC LIMIT ?) AS latest
-        JOIN candidates ON ticket = latest.id LEFT JOIN structures ON structures.id = structure
-        WHERE status NOT IN ('queued', 'infra_error') GROUP BY model
-        """,
-        *(GAIN, MERELY_CORRECT, WINDOW),
-    )
-    records = {model: (reward, replies - reward) for model, replies, reward in rows}
+    rewards: dict[str, list[float]] = {}
+    for model, status, ratio in tickets.outcomes(store, WINDOW):
+        if status not in ("queued", "infra_error"):
+            reward = 1.0 if ratio and ratio < GAIN else MERELY_CORRECT * (status == "ok")
+            rewards.setdefault(model, []).append(reward)
 
     def draw(model: str) -> float:
-        won, lost = records.get(model, (0, 0))
-        return chance.betavariate(1 + won, 1 + lost)
+        earned = rewards.get(model, [])
+        return chance.betavariate(1 + sum(earned), 1 + len(earned) - sum(earned))
 
     return max(models, key=draw)

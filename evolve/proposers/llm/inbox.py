@@ -1,35 +1,38 @@
-"""A reply's way into the archive. The thread that receives it stashes it, so that a kill cannot lose it."""
+"""A reply is saved to a file as soon as it arrives, so that a kill before the next commit cannot lose it."""
 
 from __future__ import annotations
 
-from dataclasses import asdict
+import contextlib
+import json
 
+from ...storage import stored
+from ...storage.records import Ticket
 from ...storage.store import Store
 from ..agent import Study
 from .client import Reply
 
-REPLY = "reply-"
-
 
 def put(store: Store, ticket_id: str, reply: Reply) -> None:
-    store.stash(REPLY + ticket_id, asdict(reply))
+    """Any thread may call this. If the disk is full, the next commit says so."""
+    with contextlib.suppress(OSError):
+        (store.folder / f"reply-{ticket_id}.json").write_text(json.dumps(stored.Reply.dump(reply)))
 
 
 def keep(study: Study, ticket_id: str, reply: Reply) -> None:
     """Move a reply into the archive, unless another process has."""
-    with study.store.transaction():
-        if study.store.value("SELECT reply IS NULL FROM tickets WHERE id = ?", ticket_id):
+    with (store := study.store).transaction():
+        if (ticket := store.by_id(Ticket, ticket_id)) and ticket.reply is None:
             study.tell(ticket_id, reply.text, "llm", reply.cut_short)
-            charge(study, ticket_id, reply)
-        study.store.unstash(REPLY + ticket_id)
-
-
-def charge(study: Study, ticket_id: str, reply: Reply) -> None:
-    study.charge(ticket_id, reply.model, reply.input_tokens, reply.output_tokens, reply.cost)
+            study.charge(ticket_id, reply)
+        store.on_commit(lambda: (store.folder / f"reply-{ticket_id}.json").unlink(missing_ok=True))
 
 
 def recover(study: Study) -> None:
-    """Keep what a process that was killed had received."""
+    """Keep the replies that a killed process had received."""
     with study.store.batch():
-        for ticket_id, fields in study.store.stashed(REPLY).items():
-            keep(study, ticket_id, Reply(**fields))
+        for path in sorted(study.store.folder.glob("reply-*.json")):
+            try:
+                reply = stored.Reply.load(json.loads(path.read_bytes()), Reply)
+            except (OSError, ValueError):  # Another process is writing it, or was killed as it did.
+                continue
+            keep(study, path.stem.removeprefix("reply-"), reply)

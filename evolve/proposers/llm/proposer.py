@@ -17,6 +17,7 @@ from ...evaluator.protocol import UsageError
 from ...search.archive import Archive
 from ...search.proposals import Proposer
 from ...settings import Settings
+from ...storage import candidates
 from ...storage.records import Ticket
 from ...support.threads import spawn
 from ..agent import Spending, Study, spending
@@ -28,7 +29,8 @@ from .waste import Waste
 
 __all__ = ["Llm", "NoModel", "available", "connect"]
 
-TRIES, LONGEST_WAIT = 5, 300  # With nothing else to do, a run waits out so many pauses, of so many seconds.
+TRIES = 5  # With nothing else to do, a run waits out this many pauses.
+LONGEST_WAIT = 300  # Seconds. A longer pause is not waited out.
 HEAD_START = 1.0  # Seconds. A refusal comes sooner than this, so a request that lasts was probably accepted.
 MORE_ROOM = "Raise --max-reply-tokens, or lower --reasoning-effort."
 log = logging.getLogger("evolve")
@@ -63,7 +65,7 @@ class Llm(Proposer):
     uses_model = True
 
     def __init__(self, archive: Archive, settings: Settings, evaluated: bool = True) -> None:
-        """Unless its proposals are being `evaluated`, it does not mind how long the queue is."""
+        """While its proposals are being `evaluated`, it sends no request as long as the queue is long."""
         super().__init__(archive, settings)
         self.study, self.store, self.evaluated = Study(archive, settings), archive.store, evaluated
         self.client = connect(settings)
@@ -112,11 +114,8 @@ class Llm(Proposer):
         return True
 
     def limit_reached(self) -> str | None:
-        spent, most_tokens, most_cost = (
-            spending(self.archive),
-            self.settings.max_tokens_total,
-            self.settings.max_cost,
-        )
+        spent = spending(self.archive)
+        most_tokens, most_cost = self.settings.max_tokens_total, self.settings.max_cost
         if spent.tokens >= most_tokens:
             return f"{spent.tokens:,} tokens are spent, and --max-tokens-total is {most_tokens:,}"
         if most_cost and (spent.cost or 0) >= most_cost:
@@ -125,8 +124,7 @@ class Llm(Proposer):
 
     def collect(self) -> None:
         if self.listing and self.listing.done():
-            listing, self.listing = self.listing, None
-            self._receive_listing(listing)
+            self._receive_listing(self.listing)
         fault = None
         for future in [future for future in self.requests if future.done()]:
             try:
@@ -146,7 +144,7 @@ class Llm(Proposer):
         log.info(f"Asking {', '.join(self.models)} at {self.client.name}, for at most {cap:,} tokens.")
 
     def _send(self, model: str, ticket: Ticket, kept: threading.Event) -> Reply:
-        """In a thread of its own. Nothing is paid for until the ticket is `kept`."""
+        """In a thread of its own. It waits for the ticket's commit, so a paid reply always has a ticket."""
         kept.wait()
         reply = self.client.complete(model, ticket.prompt)
         inbox.put(self.store, ticket.id, reply)
@@ -155,11 +153,10 @@ class Llm(Proposer):
     def _room(self) -> int:
         """How many requests may be under way. None while the queue is long: a later prompt knows more."""
         settings = self.settings
-        queued = "SELECT count(*) FROM candidates WHERE status = 'queued' AND origin != 'tuner'"
-        if self.evaluated and self.store.value(queued) > settings.concurrency:
+        if self.evaluated and candidates.count_queued(self.store, with_tuner=False) > settings.concurrency:
             return 0
         room = 1 if self.failures or self._has_head_start() else settings.concurrency
-        return min(room, self.waste.room(), _affordable(settings, spending(self.study.archive)))
+        return min(room, self.waste.room(), _affordable(settings, spending(self.archive)))
 
     def _has_head_start(self) -> bool:
         """At the start and after a wasted request, one request goes a moment ahead of the rest."""
@@ -169,6 +166,7 @@ class Llm(Proposer):
         return sent < self.alone_since or time.monotonic() < sent + HEAD_START
 
     def _receive_listing(self, listing: Future[list[str]]) -> None:
+        self.listing = None
         try:
             self._use(listing.result())
         except Down as fault:
@@ -233,7 +231,7 @@ class Llm(Proposer):
         with self.store.transaction():
             self.study.give_up(request.ticket, request.model, f"the endpoint declined the request: {fault}")
             if isinstance(fault, Filtered):
-                inbox.charge(self.study, request.ticket.id, fault.reply)
+                self.study.charge(request.ticket.id, fault.reply)
         self._warn_once(f"A request to {request.model} was declined", f": {fault}")
         remedy = "Check --model and its options, with `evolve doctor`."
         lasting = Refused(f"Requests to {request.model} keep being refused: {fault}\n{remedy}")

@@ -5,24 +5,19 @@ from __future__ import annotations
 import json
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...programs import program
 from ...search.archive import Archive
 from ...search.population import HOPELESS
 from ...search.proposals import Proposer
 from ...settings import Settings
-from ...storage.records import Structure
+from ...storage import candidates, structures
+from ...storage.records import Candidate, Evaluation, Structure
 from .sampling import Family, Grid, Point
 
 FIRST_TRIALS = 3  # Before a structure is judged.
 CONTENDERS = 24
-NEWCOMERS = f"""
-    INDEXED BY untuned WHERE untried > 0 AND tried IN {tuple(range(FIRST_TRIALS + 1))} AND score < ?
-    ORDER BY tried, score"""
-TRIALS = """
-    SELECT number, knobs_json, status, score FROM candidates WHERE structure = ? AND number >= ?
-    ORDER BY number"""
 
 
 @dataclass
@@ -35,7 +30,7 @@ class Subject:
     waiting: dict[int, Point] = field(default_factory=dict)  # By the candidate's number.
     read: int = 0  # The last candidate that it knows of.
 
-    def read_up(self, trials: list[tuple[int, str, str, float | None]]) -> None:
+    def learn(self, trials: list[structures.Trial]) -> None:
         settings, results = json.loads(f"[{','.join(trial[1] for trial in trials)}]"), []
         for (number, _, status, score), setting in zip(trials, settings, strict=True):
             point = self.grid.point(setting) if number > self.read else self.waiting.pop(number, None)
@@ -56,15 +51,16 @@ class Tuner(Proposer):
     def __init__(self, archive: Archive, settings: Settings) -> None:
         super().__init__(archive, settings)
         self.store, seed = archive.store, settings.random_seed or 0
-        self.chance = random.Random(f"{seed} {self.store.value('SELECT max(number) FROM candidates')}")
+        self.chance = random.Random(f"{seed} {self.store.next_number(Candidate) - 1}")
         self.subjects: dict[str, Subject] = {}
+        self.next_evaluation = self.store.next_number(Evaluation)
 
     @property
     def stuck(self) -> bool:
-        return self.store.first(Structure, "WHERE untried > 0") is None
+        return not structures.tunable(self.store, 1)
 
     def propose(self) -> bool:
-        while contenders := self._contenders():
+        while contenders := structures.tunable(self.store, CONTENDERS):
             structure = self._choose(contenders)
             self._catch_up([*contenders, structure])
             subject = self.subjects[structure.id]
@@ -78,25 +74,26 @@ class Tuner(Proposer):
                 self.archive.add(source, "tuner", ", ".join(turned), parent)
                 return True
             with self.store.transaction():
-                self.store.execute("UPDATE structures SET untried = 0 WHERE id = ?", structure.id)
+                if exhausted := self.archive.population.structure(structure.id):
+                    self.store.save(replace(exhausted, untried=0))
         return False
-
-    def _contenders(self) -> list[Structure]:
-        return self.store.select(Structure, "WHERE untried > 0 ORDER BY score LIMIT ?", CONTENDERS)
 
     def _choose(self, contenders: list[Structure]) -> Structure:
         """A few trials for each newcomer, and after that by promise."""
-        if newcomer := self.store.first(Structure, NEWCOMERS, HOPELESS * contenders[0].score):
+        if newcomer := structures.least_tuned(self.store, FIRST_TRIALS, HOPELESS * contenders[0].score):
             return newcomer
         return self.chance.choices(contenders, [_promise(each, contenders) for each in contenders])[0]
 
-    def _catch_up(self, structures: list[Structure]) -> None:
-        """The archive is the tuner's memory, so a resumed run goes on where it was."""
-        self.subjects = {each.id: self.subjects[each.id] for each in structures if each.id in self.subjects}
-        for structure in structures:
+    def _catch_up(self, wanted: list[Structure]) -> None:
+        """Tell the sampler of the new results in the archive. After a resume, that is all of them."""
+        if candidates.any_failed_after_screening(self.store, self.next_evaluation):
+            self.subjects = {}  # The sampler took that candidate for a good one, so it learns afresh.
+        self.next_evaluation = self.store.next_number(Evaluation)
+        self.subjects = {each.id: self.subjects[each.id] for each in wanted if each.id in self.subjects}
+        for structure in wanted:
             subject = self.subjects.get(structure.id) or self._admit(structure)
             since = min(subject.waiting, default=subject.read + 1)
-            subject.read_up(self.store.rows(TRIALS, structure.id, since))
+            subject.learn(structures.trials(self.store, structure.id, since))
 
     def _admit(self, structure: Structure) -> Subject:
         grid = Grid(program.knobs(self.archive.source(self.archive.candidate(structure.best))))

@@ -1,0 +1,38 @@
+"""The queries on what came of earlier prompts. A time counts only while the kernel that took it is ok."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .store import Store
+
+OUTCOMES = """
+    SELECT child.number, tickets.number AS ticket, model, child.note, child.status, child.reason,
+        iif(child.status = 'ok', structures.score, NULL) AS tuned_score, coalesce(tried, 1) AS settings,
+        iif(parent.status = 'ok', parent_score, NULL) AS parent_score
+    FROM candidates AS child JOIN tickets ON tickets.id = child.ticket
+    JOIN candidates AS parent ON parent.id = tickets.parent
+    LEFT JOIN structures ON structures.id = child.structure"""
+
+
+def history(store: Store, baseline_us: float | None, latest: int, fastest: int) -> list[Any]:
+    """The latest ideas and those behind the fastest structures, oldest first, as rows for `Attempt`."""
+    query = f"""
+        SELECT note, status, reason, tuned_score * ?1, parent_score * ?1, settings FROM ({OUTCOMES})
+        WHERE note != '' AND status != 'duplicate' AND number IN (
+            SELECT number FROM (
+                SELECT candidates.number FROM tickets CROSS JOIN candidates ON ticket = tickets.id
+                WHERE digest IS NOT NULL ORDER BY tickets.number DESC LIMIT ?2)
+            UNION SELECT (SELECT min(number) FROM candidates WHERE structure = fastest.id) FROM (
+                SELECT id FROM structures WHERE id IN (SELECT structure FROM residents)
+                ORDER BY score LIMIT ?3) AS fastest)
+        ORDER BY number"""
+    return store.rows(query, baseline_us, latest, fastest)
+
+
+def outcomes(store: Store, latest: int) -> list[tuple[str, str, float | None]]:
+    """For each of the latest tickets: its model, and its child's status and score over the parent's."""
+    query = f"""
+        SELECT model, status, tuned_score / parent_score FROM ({OUTCOMES})
+        WHERE ticket IN (SELECT number FROM tickets ORDER BY number DESC LIMIT ?)"""
+    return store.rows(query, latest)
