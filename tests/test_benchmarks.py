@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.accuracy import agreement, other_sets, promotion
-from benchmarks.helpers import programs, sheet, stopwatch
+from benchmarks.accuracy import agreement, agreement_other_problems, promotion
+from benchmarks.helpers import cli, programs, stopwatch
 from benchmarks.helpers.footprint import Footprint
 from benchmarks.helpers.harness import PROBLEM, Entry, Harness
-from benchmarks.helpers.outcomes import Outcome, Score
-from benchmarks.kernels import pmpp
+from benchmarks.helpers.harness_runs import Outcome, Score
+from benchmarks.kernels import built_in_tasks
 from benchmarks.system import soak, throughput
 from evolve.evaluator import device, rules
 from evolve.evaluator.protocol import CaseTime, Result, UsageError
@@ -127,7 +127,7 @@ def custom_kernel(data):
 """)
     arguments = [tmp_path / "mixed.py", "--gpu", "cpu", "--workers", "2", "--json", tmp_path / "knobs.json"]
     subprocess.run(
-        [sys.executable, "-m", "benchmarks.kernels.record_knobs", *arguments], cwd=programs.ROOT, check=True
+        [sys.executable, "-m", "benchmarks.search.record_knobs", *arguments], cwd=programs.ROOT, check=True
     )
     recorded = json.loads((tmp_path / "knobs.json").read_text())["seeds"]["mixed"]
     timed = zip(itertools.product(*recorded["knobs"].values()), recorded["times_us"], strict=True)
@@ -167,7 +167,7 @@ def test_a_swap_in_the_order_is_named():
 
 
 def test_a_row_is_saved_at_once_and_stays_one_row(tmp_path, capsys):
-    table = sheet.Sheet("CPU", tmp_path / "out.json")
+    table = cli.Tables("CPU", tmp_path / "out.json")
     table.table("Title", "Reason")
     table.row("a |\nb")
     assert capsys.readouterr().out.endswith("| a \\| b |\n")
@@ -185,12 +185,12 @@ def test_a_row_is_saved_at_once_and_stays_one_row(tmp_path, capsys):
     ],
 )
 def test_a_score_is_compared_by_its_problems_ranking(ranking, ours_us, agrees, capsys):
-    subject = other_sets.Subject(
+    subject = agreement_other_problems.Subject(
         "p", Path("set/p"), ranking, "", [("benchmark", Outcome(cases=(10.0, 40.0)))]
     )
     ours = Result("ok", time_us=ours_us, cases=[CaseTime("a", 11, None, None), CaseTime("b", 40, None, None)])
-    (table := sheet.Sheet("CPU", None)).table("Title", *"abcdefg")
-    assert other_sets.compare(table, subject, ours) is agrees
+    (table := cli.Tables("CPU", None)).table("Title", *"abcdefg")
+    assert agreement_other_problems.compare(table, subject, ours) is agrees
     assert "| p | a | 11 | 10.00 | benchmark | +10.00 |" in capsys.readouterr().out
 
 
@@ -211,7 +211,15 @@ def get_init_inputs(): return []
     }
     for name, body in bodies.items():
         (level / f"{name}.py").write_text(model.format(body))
-    command = [sys.executable, "-m", "benchmarks.accuracy.census", "--kernelbench", tmp_path, "--gpu", "cpu"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.accuracy.problem_loading",
+        "--kernelbench",
+        tmp_path,
+        "--gpu",
+        "cpu",
+    ]
     subprocess.run([*command, "--json", tmp_path / "out.json"], cwd=programs.ROOT, check=True)
     (table,) = json.loads((tmp_path / "out.json").read_text())["tables"]
     dies, raises, idle = (row["Cause, or warnings"] for row in table["rows"])
@@ -221,17 +229,19 @@ def get_init_inputs(): return []
 
 def test_a_program_in_two_columns_is_timed_once(harness, tmp_path, capsys):
     shutil.copytree(programs.ROOT / "tests/fixtures/format-1", tmp_path / "runs" / "one")
-    archive = pmpp.latest_runs(tmp_path / "runs")["vectorsum"]
-    rows = pmpp.rows("vectorsum", archive.source(archive.leader()) + "# A comment.\n", archive, None)
+    archive = built_in_tasks.latest_runs(tmp_path / "runs")["vectorsum"]
+    rows = built_in_tasks.rows(
+        "vectorsum", archive.source(archive.leader()) + "# A comment.\n", archive, None
+    )
     entries = {row.column: row.entry for row in rows}
     assert entries["torch"] == entries["Export"] != entries["Best library"]
     assert entries["Test mode"].source == entries["Export"].source
 
     same, outcomes = Entry("custom_kernel = sum"), defaultdict(list)
-    rows = [pmpp.Row("vectorsum", column, "", same) for column in ("Export", "torch")]
-    pmpp.run_rounds(sheet.Sheet("CPU", None), harness, rows, outcomes, rounds=3, deadline=0)
+    rows = [built_in_tasks.Row("vectorsum", column, "", same) for column in ("Export", "torch")]
+    built_in_tasks.run_rounds(cli.Tables("CPU", None), harness, rows, outcomes, rounds=3, deadline=0)
     assert len(outcomes[same]) == 1 and "1 of 3 rounds" in capsys.readouterr().out
-    assert pmpp.line(rows, outcomes, 3.5)[-4:] == [1, None, 0.5, "no export was tested"]
+    assert built_in_tasks.line(rows, outcomes, 3.5)[-4:] == [1, None, 0.5, "no export was tested"]
 
 
 def test_the_soaks_programs_reach_the_judge():

@@ -1,8 +1,8 @@
 """Does our time agree with the official harness's? Ten vectorsum kernels, from the fastest to the reference.
 
 Ours is the `time_us` that `evolve check` reports. The harness's is the median of its runs' means (see
-`harness.py`). The two agree if they are within 1%, or if ours is within the harness's own spread: from its
-lowest mean to its highest, each widened by two standard errors. Last, the two orders are compared.
+`helpers/harness.py`). The two agree if they are within 1%, or if ours is within the harness's own spread:
+from its lowest mean to its highest, each widened by two standard errors. The two rankings are compared too.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from evolve.evaluator import device
 from evolve.evaluator.client import Evaluator
 from evolve.evaluator.protocol import Job, Result, UsageError
 
-from ..helpers import harness, sheet
-from ..helpers.outcomes import Score
+from ..helpers import cli, harness
+from ..helpers.harness_runs import Score
 from ..helpers.programs import TORCH_SUM, fast_seed, seed, with_host_wait, with_passes
 
-AT_ONCE = 3  # Jobs, which prepare side by side and time in turn.
+AT_ONCE = 3  # Jobs. They compile in parallel, and are timed one at a time.
 
 
 def kernels(card: device.Card) -> dict[str, str]:
@@ -31,7 +31,7 @@ def kernels(card: device.Card) -> dict[str, str]:
         "torch.sum": TORCH_SUM,
         "The tuned seed, 1.3 passes": with_passes(fast, 1.3),
         "Triton, atomics, 1.6 passes": with_passes(seed("triton_atomic"), 1.6),
-        "The tuned seed, after 140 µs of host code": with_host_wait(fast, 140_000),
+        "The tuned seed, after 140 µs of CPU work": with_host_wait(fast, 140_000),
         "CUDA, two stages, 3 passes": with_passes(seed("cuda_two_stage"), 3),
         "Triton, persistent, 3.7 passes": with_passes(seed("triton_persistent"), 3.7),
         "torch.sum, 4.5 passes": with_passes(TORCH_SUM, 4.5),
@@ -65,7 +65,7 @@ def main() -> None:
         raise UsageError("The official harness needs a GPU. Run this on a machine with one.")
     sources, times = kernels(card), {}
     with harness.Harness(given.reference_kernels, card, given.cache) as official:
-        table = sheet.Sheet(card.name, given.json)
+        table = cli.Tables(card.name, given.json)
         with contextlib.closing(Evaluator("vectorsum", card)) as judge, ThreadPoolExecutor(AT_ONCE) as pool:
             results = list(pool.map(judge.evaluate, [Job(source, "compare") for source in sources.values()]))
         title = f"Our time against the official harness's, median of {given.repeats} runs"
@@ -82,4 +82,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -21,7 +21,7 @@ from evolve.evaluator import device
 from evolve.evaluator.protocol import UsageError
 from evolve.programs import program
 
-from ..helpers import programs, sheet
+from ..helpers import cli, programs
 
 CLIENTS = ("dotenv", "litellm", "openai")
 Verdict = tuple[bool, bool, float | None, float | None, str]
@@ -57,11 +57,11 @@ def evaluate(checkout: Path, problem: str, source: str, trials: int, timed: bool
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("files", nargs="+", metavar="PROBLEM=FILE", help="a file, or a number in level 1")
     parser.add_argument("--kernelbench", type=Path, required=True, metavar="PATH", help="a checkout")
     parser.add_argument("--gpu", default="auto")
-    parser.add_argument("--trials", type=sheet.count, default=1, help="inputs to check on")
+    parser.add_argument("--trials", type=cli.count, default=1, help="inputs to check on")
     parser.add_argument("--timed", action="store_true", help="take KernelBench's times too")
     given = parser.parse_intermixed_args()
     level, pairs = {str(number): path for number, path in programs.level_1(given.kernelbench).items()}, {}
@@ -72,9 +72,9 @@ def main() -> None:
         pairs[argument] = [
             program.read(path, "file") for path in (level.get(problem, Path(problem)), Path(file))
         ]
-    if (card := programs.take_card(given.gpu)) == device.CPU:
+    if (card := programs.use_only_gpu(given.gpu)) == device.CPU:
         raise UsageError("KernelBench's evaluation needs a GPU. Run this on a machine with one.")
-    table = sheet.Sheet(card.name, given.json)
+    table = cli.Tables(card.name, given.json)
     table.table(
         "KernelBench's own evaluation", "File", "Compiled", "Correct", "µs", "Reference µs", "It says"
     )
@@ -89,4 +89,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

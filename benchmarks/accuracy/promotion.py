@@ -4,7 +4,7 @@ copies: a real run over copies of one kernel that differ only in an unused const
 over the first.
 
 gain: a fast kernel, and a twin that waits on the device before it writes its sum. The wait is set so that the
-twin is 1% slower, and the gap is then measured afresh, on samples in turn in one process, apart from the
+twin is 1% slower, and the gap is then measured again, on interleaved samples in one process, apart from the
 judge. Each trial follows a run's rule with the twin as the leader: the fast kernel is screened against the
 leader's score, confirmed against the leader if it scored lower by the judge's margin, and promoted on the
 verdict "faster".
@@ -25,14 +25,14 @@ from evolve.evaluator.client import Evaluator
 from evolve.evaluator.judge import stats
 from evolve.evaluator.protocol import Job
 
-from ..helpers import programs, sheet
+from ..helpers import cli, programs
 from ..helpers.commands import Evolve
 
 COLLECTED = "float total = collect((uint4*)slots, posted);"
-AT_ONCE = 4  # Trials, which prepare side by side and time in turn, as a run's jobs do.
+AT_ONCE = 4  # Trials. As in a run, they compile in parallel, and are timed one at a time.
 
 
-def copies(table: sheet.Sheet, card: device.Card, gpu: str, number: int, seconds: float) -> None:
+def copies(table: cli.Tables, card: device.Card, gpu: str, number: int, seconds: float) -> None:
     seeds = [f"{programs.fast_seed(card)}\nUNUSED = {n}\n" for n in range(number)]
     with tempfile.TemporaryDirectory() as folder:
         run = Evolve(gpu, Path(folder)).run(seeds, seconds)
@@ -47,14 +47,14 @@ def copies(table: sheet.Sheet, card: device.Card, gpu: str, number: int, seconds
 
 
 def twin(card: device.Card, wait: int) -> str:
-    """The fast kernel with a wait: cycles on a card, and nanoseconds on a CPU."""
+    """The fast kernel with a wait: cycles on a GPU, and nanoseconds on a CPU."""
     if card == device.CPU:
         return programs.with_host_wait(programs.fast_seed(card), wait)
     spin = f"for (const long long since = clock64(); clock64() - since < {wait};) {{}}"
     return programs.replaced(programs.fast_seed(card), COLLECTED, f"{COLLECTED}\n        {spin}")
 
 
-def calibrate(table: sheet.Sheet, card: device.Card, wanted: float, samples: int) -> str:
+def calibrate(table: cli.Tables, card: device.Card, wanted: float, samples: int) -> str:
     from ..helpers.stopwatch import Stopwatch, load
 
     watch, policy = (Stopwatch("cpu"), stats.CPU) if card == device.CPU else (Stopwatch("cuda"), stats.GPU)
@@ -89,7 +89,7 @@ def trial(judge: Evaluator, challenger: str, leader: str, _: int) -> tuple[objec
     return *times, gain, compared.verdict, compared.verdict == "faster"
 
 
-def gain(table: sheet.Sheet, card: device.Card, percent: float, trials: int, samples: int) -> None:
+def gain(table: cli.Tables, card: device.Card, percent: float, trials: int, samples: int) -> None:
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(AT_ONCE))
         pool.submit(__import__, "torch")  # While the judge imports its own.
@@ -105,17 +105,17 @@ def gain(table: sheet.Sheet, card: device.Card, percent: float, trials: int, sam
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("part", nargs="?", choices=("copies", "gain"), help="default: both")
     parser.add_argument("--gpu", default="auto")
-    parser.add_argument("--copies", type=sheet.count, default=200)
+    parser.add_argument("--copies", type=cli.count, default=200)
     parser.add_argument("--seconds", type=float, default=600, help="stop the run of copies, and report")
-    parser.add_argument("--percent", type=sheet.count, default=1, help="the true gain")
-    parser.add_argument("--trials", type=sheet.count, default=10)
-    parser.add_argument("--samples", type=sheet.count, default=1500, help="for each measurement of the gap")
+    parser.add_argument("--percent", type=cli.count, default=1, help="the true gain")
+    parser.add_argument("--trials", type=cli.count, default=10)
+    parser.add_argument("--samples", type=cli.count, default=1500, help="for each measurement of the gap")
     given = parser.parse_args()
     card = device.find(given.gpu)
-    table = sheet.Sheet(card.name, given.json)
+    table = cli.Tables(card.name, given.json)
     if given.part != "gain":
         copies(table, card, given.gpu, given.copies, given.seconds)
     if given.part != "copies":
@@ -123,4 +123,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

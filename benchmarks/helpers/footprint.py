@@ -1,4 +1,4 @@
-"""What the processes that this one has started hold of the machine."""
+"""The memory, processes and open files of everything that this process has started."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 @dataclass(frozen=True)
 class Footprint:
-    gpu_mib: int | None  # All that is in use on the card.
+    gpu_mib: int | None  # All that is in use on the GPU.
     processes: int
     files: int | None  # None where a process will not say, which takes root.
     host_mib: int

@@ -1,9 +1,9 @@
 """Runs submissions under GPU MODE's own `eval.py`, unchanged, from a reference-kernels checkout.
 
-Each run has a flat folder and processes of its own, as on the server, and takes the ranked cases only. Nearly
-all of a run is start-up, so many start side by side. Each is then held (see `gate.py`) until all are ready
-and every build and test has ended, and they go on one at a time, on a quiet card and a quiet CPU. A host's
-hiccup moves the harness's mean, so a figure is the median of several runs' means, with their range.
+Each run has its own folder and processes, as on the leaderboard's server, and times only the ranked cases.
+Nearly all of a run is start-up, so many start at once. Each then waits (see `harness_gate.py`) until all are
+ready and every build and test has ended, and they are timed one at a time on an otherwise idle machine. One
+stall of the CPU can move the harness's mean, so a figure is the median of several runs' means.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ from evolve.evaluator import device
 from evolve.evaluator.protocol import Json, UsageError
 from evolve.programs import program
 
-from . import sheet
-from .outcomes import Outcome, Run, Score
+from . import cli
+from .harness_runs import Outcome, Run, Score
 
 PROBLEM = "pmpp_v2/vectorsum_py"
 BUILD_SECONDS, START_SECONDS = 400, 180
@@ -41,7 +41,7 @@ SLOW_BUILD = re.compile(r"load_inline|nvcc")
 NO_CHECK = '\n\ndef check_implementation(data, output):\n    return True, ""\n'
 METHOD = (
     "Each eval.py is unchanged. Its runs start side by side, check the reference once on the first test, and "
-    "wait to import the submission until they have the card alone."
+    "wait to import the submission until they have the GPU alone."
 )
 
 
@@ -53,7 +53,7 @@ class Entry:
     problem: str = PROBLEM
     mode: Literal["test", "benchmark", "leaderboard"] = "leaderboard"
     every_case: bool = False  # Time the benchmarks that do not rank, too.
-    checked: bool = True  # Not so for a yardstick that solves another problem.
+    checked: bool = True  # False for a point of comparison, such as a plain copy, that gives no answer.
 
 
 class Harness(contextlib.ExitStack):
@@ -147,7 +147,7 @@ class Harness(contextlib.ExitStack):
         lines = ["; ".join(f"{key}: {value}" for key, value in case.items()) for case in cases]
         (folder / "cases.txt").write_text("\n".join(lines))
         if gated:
-            shutil.copy(Path(__file__).with_name("gate.py"), folder / "sitecustomize.py")
+            shutil.copy(Path(__file__).with_name("harness_gate.py"), folder / "sitecustomize.py")
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
             environment["GATE_CASE"] = json.dumps(task["tests"][0])
             environment["GATE_TRITON"] = "1" * ("import triton" in entry.source)
@@ -191,10 +191,10 @@ def problems_in(checkout: Path) -> Path:
 
 
 def options(doc: str | None) -> argparse.ArgumentParser:
-    parser = sheet.options(doc)
+    parser = cli.options(doc)
     parser.add_argument("--reference-kernels", type=Path, required=True, metavar="PATH", help="a checkout")
     parser.add_argument("--gpu", default="auto")
-    parser.add_argument("--repeats", type=sheet.count, default=3, help="harness runs for each program")
+    parser.add_argument("--repeats", type=cli.count, default=3, help="harness runs for each program")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="keep builds here")
     return parser
 
@@ -206,7 +206,7 @@ def main() -> None:
     given = parser.parse_args()
     card, sources = device.find(given.gpu), [program.read(path, "submission") for path in given.files]
     with Harness(given.reference_kernels, card, given.cache) as harness:
-        table = sheet.Sheet(card.name, given.json)
+        table = cli.Tables(card.name, given.json)
         table.table("The official harness", "Program", "µs", "Range", "Check")
         scores = harness.scores(sources, given.repeats, sources, given.problem)
         for path, score in zip(given.files, scores, strict=True):
@@ -214,4 +214,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

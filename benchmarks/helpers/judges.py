@@ -1,4 +1,4 @@
-"""Judges for several problems on one card: they start side by side, and have the card one at a time."""
+"""Judges for several problems on one GPU. They start at once, and use the GPU one at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from evolve.support.threads import spawn
 
 
 class Judges(contextlib.ExitStack):
-    """Each has a lock of its own, which is held here: it gets through its imports, and waits for the card."""
+    """Each has a lock of its own, which is held here: it gets through its imports, and waits for the GPU."""
 
     def __init__(self, tasks: Sequence[Path], card: Card) -> None:
         super().__init__()
@@ -30,15 +30,15 @@ class Judges(contextlib.ExitStack):
 
     def _start(self, task: Path, card: Card) -> tuple[contextlib.ExitStack, Future[Evaluator]]:
         hold = self.enter_context(contextlib.ExitStack())
-        hold.enter_context(hold.enter_context(contextlib.closing(GpuLock(card.key))).alone())
+        hold.enter_context(hold.enter_context(contextlib.closing(GpuLock(card.key))).exclusive())
         judge = spawn(lambda: Evaluator(formats.find(os.fspath(task)), card))
         self.callback(judge.add_done_callback, _dismiss)
         return hold, judge
 
     def check(self, task: Path, sources: Sequence[str]) -> Iterator[Result]:
-        """As `evolve check` does. Once for each task, whose judge then leaves the card."""
+        """As `evolve check` does. Once for each task, whose judge then leaves the GPU."""
         hold, starting = self._waiting.pop(task)
-        with contextlib.closing(GpuLock(self._card.key)) as turn, turn.alone():
+        with contextlib.closing(GpuLock(self._card.key)) as turn, turn.exclusive():
             hold.close()
             try:
                 judge = starting.result()

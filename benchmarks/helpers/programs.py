@@ -1,4 +1,4 @@
-"""The programs that the scripts measure, as text: seeds, peers, and slower forms of them."""
+"""The programs that the scripts measure, as text: seeds, public submissions, and slowed-down copies."""
 
 from __future__ import annotations
 
@@ -81,8 +81,8 @@ def level_1(checkout: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name.partition("_")[0]), path) for path in found))
 
 
-def take_card(gpu: str) -> Card:
-    """Make it the only card that torch sees in this process."""
+def use_only_gpu(gpu: str) -> Card:
+    """Make it the only GPU that torch sees in this process."""
     card = device.find(gpu)
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if card == CPU else card.uuid
     return card

@@ -1,4 +1,4 @@
-"""A stand-in for a model, whose replies are distinct and correct programs, and searches that ask it."""
+"""A scripted endpoint that replies with distinct, correct programs, and searches that use it."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from evolve.evaluator.tasks.vectorsum import RTOL, VectorSum
-from evolve.evaluator.worker.timer import FLUSH_BYTES
+from evolve.evaluator.ipc.calls import FLUSH_BYTES
 from evolve.programs import program
 
 Kernel = Callable[[Any], torch.Tensor]
@@ -38,9 +38,9 @@ class Stopwatch:
         self._expected = task.reference(self._data).item()
         self._time = self._on_cpu
         if device == "cuda":
-            self._fill = torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device=device)
+            self._flush = torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device=device)
             self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self._time = self._on_card
+            self._time = self._on_gpu
 
     def sample(self, kernel: Kernel) -> float:
         """One call, in µs. A wrong sum is an error."""
@@ -50,9 +50,9 @@ class Stopwatch:
             raise ValueError(f"got {total}, expected {self._expected}")
         return us
 
-    def _on_card(self, kernel: Kernel) -> tuple[torch.Tensor, float]:
+    def _on_gpu(self, kernel: Kernel) -> tuple[torch.Tensor, float]:
         torch.cuda.synchronize()
-        self._fill.fill_(42)  # As the leaderboard does: L2 is left dirty, and the host does not wait.
+        self._flush.fill_(42)  # As the leaderboard does: L2 is left dirty, and the CPU does not wait.
         self._start.record()
         output = kernel(self._data)
         self._end.record()

@@ -10,16 +10,16 @@ from __future__ import annotations
 import os
 from statistics import median
 
-from ..helpers import scripted, sheet
+from ..helpers import cli, scripted
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
-    parser.add_argument("--proposals", type=sheet.count, default=40)
-    parser.add_argument("--reply-seconds", type=sheet.count, default=2)
-    parser.add_argument("--rounds", type=sheet.count, default=3)
+    parser = cli.options(__doc__)
+    parser.add_argument("--proposals", type=cli.count, default=40)
+    parser.add_argument("--reply-seconds", type=cli.count, default=2)
+    parser.add_argument("--rounds", type=cli.count, default=3)
     given = parser.parse_args()
-    table = sheet.Sheet("CPU", given.json)
+    table = cli.Tables("CPU", given.json)
     table.table(
         f"{given.proposals} proposals",
         "Seconds a reply",
@@ -44,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

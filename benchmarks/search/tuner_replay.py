@@ -25,11 +25,12 @@ from evolve.evaluator.protocol import Brief, Json, Machine, Result
 from evolve.programs import program
 from evolve.proposers.tuner.proposer import Tuner
 from evolve.search.archive import Archive
+from evolve.settings import Settings
 from evolve.storage.store import Store
 
-from ..helpers import sheet
+from ..helpers import cli
 
-RECORDING = Path(__file__).parents[1] / "data" / "h100_knobs.json"
+RECORDING = Path(__file__).with_name("h100_knobs.json")
 WITHIN = 1.01
 RANDOM_SEARCHES = 2000  # They cost nothing, and their count varies far more than the tuner's.
 
@@ -54,7 +55,7 @@ def tuned(grids: list[Grid], seed: int, in_flight: int) -> Iterator[float | None
         archive = Archive(Store.create(Path(folder)))
         archive.store.execute("PRAGMA synchronous = OFF")
         archive.move_to(Machine("replay", "", "", {}, baseline_us=85), Brief("", "", "", "", None))
-        tuner = Tuner(archive, seed)
+        tuner = Tuner(archive, Settings(random_seed=seed))
         waiting = deque(archive.add(grid.source, "seed", "") for grid in grids)
         while waiting:
             candidate = waiting.popleft()
@@ -62,7 +63,7 @@ def tuned(grids: list[Grid], seed: int, in_flight: int) -> Iterator[float | None
             archive.record(candidate, "screen", Result("ok" if time_us else "wrong", time_us=time_us))
             yield time_us
             if all(other.origin != "seed" for other in waiting):
-                while len(archive.queue()) < in_flight and tuner.propose(hungry=True):
+                while len(archive.queue()) < in_flight and tuner.propose():
                     pass
                 waiting = deque(archive.queue())
 
@@ -96,13 +97,13 @@ def compare(grids: list[Grid], searches: int, in_flight: int) -> tuple[float, ..
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
-    parser.add_argument("--searches", type=sheet.count, default=200, help="random seeds for the tuner")
-    parser.add_argument("--in-flight", type=sheet.count, default=10, help="as a run on a GPU has")
+    parser = cli.options(__doc__)
+    parser.add_argument("--searches", type=cli.count, default=200, help="random seeds for the tuner")
+    parser.add_argument("--in-flight", type=cli.count, default=10, help="as a run on a GPU has")
     options = parser.parse_args()
     recording = json.loads(RECORDING.read_text())
     grids = {name: Grid.read(name, entry) for name, entry in recording["seeds"].items()}
-    table = sheet.Sheet(f"recorded on the {recording['card']}", options.json)
+    table = cli.Tables(f"recorded on the {recording['card']}", options.json)
     columns = "Seeds", "In flight", "Settings", "Within 1%", "Tuner", "±", "Random", "Ratio"
     table.table("Mean evaluations to come within 1% of the best", *columns)
     for in_flight in dict.fromkeys((options.in_flight, 1)):
@@ -112,4 +113,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -36,15 +36,14 @@ from evolve.evaluator.protocol import Job, Json, Result, UsageError
 from evolve.proposers.agent import Study
 from evolve.run import Run
 from evolve.search.archive import Archive
-from evolve.search.budget import Budget
+from evolve.search.snapshot import Snapshot
 from evolve.settings import Settings
 from evolve.storage.records import Ticket
 from evolve.storage.store import Store
 
-from ..helpers import scripted, sheet
+from ..helpers import cli, scripted
 
 WINDOW, WARM_UP = 40, 20  # Proposals. The first pay for imports and templates, and fill the queue.
-ONE_COMMIT = 0.1  # Seconds. evolve dates results as it records them, several at once.
 RATE_COLUMNS = (
     *("Evaluations a minute", "Programs a minute", "Without confirmations", "Confirmations"),
     *("Screening, ms", "Judge idle, ms", "Load"),
@@ -125,7 +124,6 @@ def _judge(address: str) -> Iterator[list[Verdict]]:
 def figures(verdicts: list[Verdict]) -> tuple[float, ...]:
     """The figures of `RATE_COLUMNS`, but for the load."""
     first = [verdict.at for verdict in verdicts if verdict.mode == "screen"][1]
-    first = max(verdict.at for verdict in verdicts if verdict.at < first + ONE_COMMIT)
     jobs = [verdict for verdict in verdicts if verdict.at > first]
     screenings = [job for job in jobs if job.mode == "screen"]
     count, seconds, screening = len(screenings), jobs[-1].at - first, _busy(screenings)
@@ -140,7 +138,7 @@ def _busy(jobs: list[Verdict]) -> float:
 
 
 def rate(
-    table: sheet.Sheet, python: Path, workers: list[int], proposals: int, reply_seconds: float, rounds: int
+    table: cli.Tables, python: Path, workers: list[int], proposals: int, reply_seconds: float, rounds: int
 ) -> None:
     scripted.call("Importing OpenEvolve (pip install openevolve)", python, "-c", "import openevolve")
     sides: dict[str, Callable[[int, float], list[Verdict]]] = {"evolve": ours}
@@ -157,7 +155,7 @@ def rate(
         table.row(name, *map(median, zip(*rows[name], strict=True)))
 
 
-def overhead(table: sheet.Sheet, late: int) -> None:
+def overhead(table: cli.Tables, late: int) -> None:
     table.table(
         "evolve's ms for a proposal",
         "The judge",
@@ -206,9 +204,9 @@ def _clocked_search(folder: Path, options: Json, judged: bool) -> list[float]:
         futures.wait(*arguments)
         waited += time.monotonic() - started
 
-    def watch(budget: Budget) -> None:
+    def watch(state: Snapshot) -> None:
         cpu = time.process_time()
-        clocks.setdefault(budget.made, (time.monotonic() - waited, cpu - time.thread_time(), cpu))
+        clocks.setdefault(state.supply.made, (time.monotonic() - waited, cpu - time.thread_time(), cpu))
 
     evaluate, verdicts = Evaluator.evaluate, list[Result]()
 
@@ -226,18 +224,18 @@ def _clocked_search(folder: Path, options: Json, judged: bool) -> list[float]:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parts = parser.add_subparsers(dest="part", required=True)
     beside = parts.add_parser("rate", help="evaluations a minute, on each side")
     beside.add_argument("python", type=Path, help="a Python that has openevolve")
-    beside.add_argument("--workers", type=sheet.count, nargs="+", default=[1, 4], help="OpenEvolve's")
-    beside.add_argument("--proposals", type=sheet.count, default=40)
-    beside.add_argument("--reply-seconds", type=sheet.count, default=0)
-    beside.add_argument("--rounds", type=sheet.count, default=3)
+    beside.add_argument("--workers", type=cli.count, nargs="+", default=[1, 4], help="OpenEvolve's")
+    beside.add_argument("--proposals", type=cli.count, default=40)
+    beside.add_argument("--reply-seconds", type=cli.count, default=0)
+    beside.add_argument("--rounds", type=cli.count, default=3)
     alone = parts.add_parser("overhead", help="evolve's own time for a proposal")
-    alone.add_argument("--late", type=sheet.count, default=1000, help="proposals before the second look")
+    alone.add_argument("--late", type=cli.count, default=1000, help="proposals before the second look")
     given = parser.parse_args()
-    table = sheet.Sheet("CPU", given.json)
+    table = cli.Tables("CPU", given.json)
     if given.part == "overhead":
         overhead(table, given.late)
     elif given.proposals < 2:
@@ -249,4 +247,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -26,7 +26,7 @@ from evolve.evaluator.protocol import UsageError
 from evolve.programs.program import MAX_BYTES
 from evolve.report import diffs, packs
 
-from ..helpers import sheet
+from ..helpers import cli
 from ..helpers.programs import ROOT
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -101,7 +101,7 @@ def read_hostile(line: Callable[[int], tuple[str, str]], size: int) -> tuple[flo
     return packed - started, time.process_time() - packed
 
 
-def hostile(table: sheet.Sheet) -> None:
+def hostile(table: cli.Tables) -> None:
     table.table("Processor time at the largest size", "program", "report s", "ratio", "diff s", "diff ratio")
     for name, line in HOSTILE.items():
         quarter, whole = (read_hostile(line, size) for size in (MAX_BYTES // 4, MAX_BYTES))
@@ -109,9 +109,9 @@ def hostile(table: sheet.Sheet) -> None:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
-    parser.add_argument("--candidates", type=sheet.count, default=10_000)
-    parser.add_argument("--repeats", type=sheet.count, default=3)
+    parser = cli.options(__doc__)
+    parser.add_argument("--candidates", type=cli.count, default=10_000)
+    parser.add_argument("--repeats", type=cli.count, default=3)
     parser.add_argument(
         "--models", type=float, default=1 / 3, help="the share of candidates that have a prompt"
     )
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--hostile", action="store_true", help="time programs that are made to be slow")
     given = parser.parse_args()
     if given.hostile:
-        hostile(sheet.Sheet(f"{os.cpu_count()} cores", given.json))
+        hostile(cli.Tables(f"{os.cpu_count()} cores", given.json))
         return
     with tempfile.TemporaryDirectory() as scratch:
         run, report = (given.folder or Path(scratch, "run")).resolve(), Path(scratch, "report.html")
@@ -133,7 +133,7 @@ def main() -> None:
         times = {
             name: [command(scratch, *words) for _ in range(given.repeats)] for name, words in commands.items()
         }
-        table = sheet.Sheet(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", given.json)
+        table = cli.Tables(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", given.json)
         table.table(f"Medians of {given.repeats}", "step", "wall s", "processor s")
         for name, samples in (times | browse(report, given.repeats)).items():
             table.row(name, *map(median, zip(*samples, strict=True)))
@@ -141,4 +141,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -25,12 +25,14 @@ from evolve.proposers.agent import Study
 from evolve.proposers.tuner.proposer import Tuner
 from evolve.run import Run
 from evolve.search.archive import Archive
-from evolve.search.referee import Duty, Referee
+from evolve.search.evaluations import job
+from evolve.search.promotion import Promotion
+from evolve.search.snapshot import EvalRequest
 from evolve.settings import Settings
 from evolve.storage.records import Candidate, Ticket
 from evolve.storage.store import Store
 
-from ..helpers import scripted, sheet
+from ..helpers import cli, scripted
 from ..helpers.programs import ROOT
 
 KNOBS = "ABCDEF"
@@ -45,8 +47,8 @@ class Grown:
     def __init__(self, folder: Path) -> None:
         self.archive, self.chance = Archive(Store(folder)), random.Random(0)
         self.store, self.seed = self.archive.store, self.archive.store.select(Candidate, "LIMIT 1")[0]
-        self.study, self.tuner = Study(self.archive, Settings()), Tuner(self.archive, 0)
-        self.referee = Referee(self.archive, Settings())
+        self.study, self.tuner = Study(self.archive, Settings()), Tuner(self.archive, Settings(random_seed=0))
+        self.promotion = Promotion(self.archive)
 
     @classmethod
     def found(cls, folder: Path) -> Grown:
@@ -91,14 +93,14 @@ class Grown:
         )
 
     def tuner_step(self) -> None:
-        if not self.tuner.propose(hungry=True):
+        if not self.tuner.propose():
             raise UsageError("The tuner has nothing left to try. Give a smaller --large.")
         self._judge(self.archive.queue(1)[0])
 
     def _judge(self, candidate: Candidate) -> None:
-        self.referee.job(duty := Duty(candidate, "screen"))
-        self.referee.record(duty, self.result())
-        self.referee.challenge()
+        job(self.archive, Settings(), request := EvalRequest(candidate, "screen"))
+        self.promotion.record(request, self.result())
+        self.promotion.lead()
 
 
 def milliseconds(step: Callable[[], None]) -> float:
@@ -107,7 +109,7 @@ def milliseconds(step: Callable[[], None]) -> float:
     return 1000 * (time.perf_counter() - started)
 
 
-def steps(table: sheet.Sheet, shape: str, runs: list[Grown], count: int) -> None:
+def steps(table: cli.Tables, shape: str, runs: list[Grown], count: int) -> None:
     for path, step in (("the tuner's", Grown.tuner_step), ("the LLM's", Grown.llm_step)):
         times = [[milliseconds(step.__get__(run)) for run in runs] for _ in range(count + 1)]
         small, large = map(fmean, zip(*times[1:], strict=True))
@@ -115,13 +117,13 @@ def steps(table: sheet.Sheet, shape: str, runs: list[Grown], count: int) -> None
 
 
 def resume(folder: Path, url: str) -> tuple[float, float, float]:
-    """The seconds until its first job is with the judge and until it ends, and the driver's peak MB."""
+    """The seconds until its first job starts and until it ends, and its peak memory in MB."""
     command = [sys.executable, "-m", "evolve", "resume", str(folder), "--iterations=6", f"--base-url={url}"]
     started, first, peak = time.monotonic(), 0.0, 0.0
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         for line in process.stdout:
-            if "is timed again" in line:  # The leader, since the CPU is not the made-up one.
+            if "torch.sum" in line:  # The machine's description, printed just before the first job.
                 first = time.monotonic() - started
                 break
         while process.poll() is None:
@@ -134,12 +136,12 @@ def resume(folder: Path, url: str) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
-    parser.add_argument("--small", type=sheet.count, default=1000)
-    parser.add_argument("--large", type=sheet.count, default=100_000)
-    parser.add_argument("--steps", type=sheet.count, default=200)
+    parser = cli.options(__doc__)
+    parser.add_argument("--small", type=cli.count, default=1000)
+    parser.add_argument("--large", type=cli.count, default=100_000)
+    parser.add_argument("--steps", type=cli.count, default=200)
     given = parser.parse_args()
-    table, sizes = sheet.Sheet("CPU", given.json), (given.small, given.large)
+    table, sizes = cli.Tables("CPU", given.json), (given.small, given.large)
     with scripted.scratch() as folder, scripted.endpoint() as model:
         runs: dict[str, list[Grown]] = {}
         for shape in SHAPES:
@@ -153,7 +155,7 @@ def main() -> None:
         for shape in SHAPES:
             steps(table, shape, runs[shape], given.steps)
         table.table(
-            "evolve resume", "Archive", "Candidates", "First job, s", "End, s", "Driver's peak, MB", "Load"
+            "evolve resume", "Archive", "Candidates", "First job, s", "End, s", "Peak memory, MB", "Load"
         )
         for shape in SHAPES:
             for size, run in zip(sizes, runs[shape], strict=True):
@@ -161,4 +163,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -1,10 +1,10 @@
-"""Does a long run leak, or drift? A real `evolve run` on vectorsum, with faults mixed in all along.
+"""Does a long run leak, or drift? A real `evolve run` on vectorsum, with faulty programs mixed in throughout.
 
-A scripted endpoint, which is no model, replies with a cycle of programs: right ones, copies of the baseline,
-and ones that crash or hang. Several times it holds its replies until the judge is at rest, and then the
-card's memory, the processes and their open files are counted. Growth is a higher count at the late rests than
-at the early ones. The copies of the baseline are timed by the run's own judge, and the median of the first
-fifth of them is compared with that of the last.
+A scripted endpoint replies with a cycle of programs: correct ones, copies of the baseline, and ones that
+crash or hang. Several times it holds back its replies until the judge is idle, and then the GPU's memory, the
+processes and their open files are counted. A leak shows as higher counts at the late idle points than at the
+early ones. The copies of the baseline are timed by the run's own judge, and the median of the first fifth of
+them is compared with that of the last fifth.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from evolve.storage import store
 from evolve.storage.records import Evaluation
 from tests.endpoint import Endpoint
 
-from ..helpers import footprint, programs, scripted, sheet
+from ..helpers import cli, footprint, programs, scripted
 from ..helpers.footprint import Footprint
 
 FAULTY = programs.ROOT / "tests" / "corpus" / "faulty"
@@ -113,7 +113,7 @@ def rest(driver: subprocess.Popen[bytes], folder: Path, card: device.Card) -> tu
     return None
 
 
-def soak(table: sheet.Sheet, card: device.Card, folder: Path, seconds: int, timeout: int) -> dict[str, str]:
+def soak(table: cli.Tables, card: device.Card, folder: Path, seconds: int, timeout: int) -> dict[str, str]:
     """Returns the status that each kind of program deserves."""
     table.table("What the run holds", "When", "Seconds", "Candidates", *MEASURES)
     table.row("Before", 0, 0, *astuple(before := footprint.measure(card)))
@@ -128,10 +128,10 @@ def soak(table: sheet.Sheet, card: device.Card, folder: Path, seconds: int, time
             if found := rest(driver, folder, card):
                 rests.append(found[1])
                 children.append({each.pid for each in footprint.descendants()})
-                table.row("At rest", round(time.monotonic() - started), found[0], *astuple(found[1]))
+                table.row("Idle", round(time.monotonic() - started), found[0], *astuple(found[1]))
             elif driver.poll() is None:
                 measured = astuple(footprint.measure(card))
-                table.row("Not at rest, so not counted", round(time.monotonic() - started), None, *measured)
+                table.row("Not idle, so not counted", round(time.monotonic() - started), None, *measured)
             replies.flowing.set()
         with contextlib.suppress(subprocess.TimeoutExpired):
             driver.wait(max(0, started + seconds + GRACE_SECONDS - time.monotonic()))
@@ -139,10 +139,10 @@ def soak(table: sheet.Sheet, card: device.Card, folder: Path, seconds: int, time
     table.row("After", ended, None, *astuple(after))
     same = "The same processes served" if len(set(map(frozenset, children))) == 1 else "The processes changed"
     table.note(
-        f"{growth(rests)} {same} over {len(rests)} rests. The run's exit status was {driver.returncode}."
+        f"{growth(rests)} {same} over {len(rests)} pauses. The run's exit status was {driver.returncode}."
     )
     left = "; ".join(map(str, footprint.descendants())) or "no process"
-    table.note(f"Left behind: {left}, and {(after.gpu_mib or 0) - (before.gpu_mib or 0)} MiB on the card.")
+    table.note(f"Left behind: {left}, and {(after.gpu_mib or 0) - (before.gpu_mib or 0)} MiB on the GPU.")
     if driver.returncode or len(rests) < 2:
         table.note((folder / "output").read_text()[-1500:])
     return replies.deserved
@@ -166,13 +166,13 @@ def aftermath(card: device.Card, before: Footprint) -> Footprint:
 
 def growth(rests: list[Footprint]) -> str:
     if len(rests) < 2:
-        return "Too few rests to tell growth."
+        return "The judge was idle too rarely to show a leak."
     said, half = [], len(rests) // 2
     for name, counts in zip(MEASURES, zip(*map(astuple, rests), strict=True), strict=True):
         said.append(
             f"{name}: " + ("unknown" if None in counts else f"{max(counts[half:]) - max(counts[:half]):+}")
         )
-    return f"Growth from the early rests to the late. {'; '.join(said)}."
+    return f"Growth from the early pauses to the late ones. {'; '.join(said)}."
 
 
 def drift(times: list[float]) -> str:
@@ -187,7 +187,7 @@ def drift(times: list[float]) -> str:
     )
 
 
-def verdicts(table: sheet.Sheet, archive: Archive, deserved: dict[str, str]) -> None:
+def verdicts(table: cli.Tables, archive: Archive, deserved: dict[str, str]) -> None:
     statuses: dict[str, Counter[str]] = defaultdict(Counter)
     surprises, times = {}, []
     for evaluation in archive.store.select(Evaluation, "WHERE mode = 'screen' ORDER BY number"):
@@ -206,12 +206,12 @@ def verdicts(table: sheet.Sheet, archive: Archive, deserved: dict[str, str]) -> 
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("--gpu", default="auto")
-    parser.add_argument("--seconds", type=sheet.count, default=300, help="the run's budget")
-    parser.add_argument("--timeout", type=sheet.count, default=4, help="for each candidate")
+    parser.add_argument("--seconds", type=cli.count, default=300, help="the run's budget")
+    parser.add_argument("--timeout", type=cli.count, default=4, help="for each candidate")
     given = parser.parse_args()
-    table = sheet.Sheet((card := device.find(given.gpu)).name, given.json)
+    table = cli.Tables((card := device.find(given.gpu)).name, given.json)
     footprint.adopt_orphans()
     with scripted.scratch() as folder:
         deserved = soak(table, card, folder, given.seconds, given.timeout)
@@ -220,4 +220,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

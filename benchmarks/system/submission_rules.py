@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from evolve.evaluator import rules
 
-from ..helpers import sheet
+from ..helpers import cli
 
 LARGEST = 2_000_000
 REPEATED = {
@@ -47,10 +47,10 @@ def scan(source: str) -> None:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("--kernelguard", action="store_true", help="time the whole check too: 3 minutes")
     arguments = parser.parse_args()
-    table, allowed = sheet.Sheet("CPU", arguments.json), rules.MAX_BYTES - 100
+    table, allowed = cli.Tables("CPU", arguments.json), rules.MAX_BYTES - 100
     table.table("CPU time", "Text", "Step", "Bytes", "Seconds", "Times that of a quarter of the text")
     for name, piece in REPEATED.items():
         for step, work, size in (("Header", add_header, LARGEST), ("Scan", scan, allowed)):
@@ -65,4 +65,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

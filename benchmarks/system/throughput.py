@@ -23,7 +23,7 @@ from evolve.evaluator import device
 from evolve.evaluator.client import Evaluator
 from evolve.evaluator.protocol import Job, UsageError
 
-from ..helpers import programs, sheet
+from ..helpers import cli, programs
 from ..helpers.commands import Evolve, Finished
 from ..helpers.harness import Harness
 
@@ -46,7 +46,7 @@ def _in_turn(lists: list[list[str]]) -> list[str]:
     return [each for group in itertools.zip_longest(*lists) for each in group if each]
 
 
-def report(table: sheet.Sheet, run: Finished) -> None:
+def report(table: cli.Tables, run: Finished) -> None:
     ends = sorted(each["finished"] for each in run.shown["candidates"] if each["finished"] is not None)
     confirmations = [each["seconds"] for each in run.shown["confirmations"]]
     table.table(f"A run: {run.statuses}", "Part", "Count", "Seconds", "Seconds each")
@@ -61,7 +61,7 @@ def report(table: sheet.Sheet, run: Finished) -> None:
     row("Confirmations, within the above", len(confirmations), sum(confirmations))
 
 
-def overhead(table: sheet.Sheet, sources: list[str]) -> None:
+def overhead(table: cli.Tables, sources: list[str]) -> None:
     import torch
 
     from evolve.evaluator.tasks.vectorsum import VectorSum
@@ -94,17 +94,17 @@ def overhead(table: sheet.Sheet, sources: list[str]) -> None:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("part", nargs="?", choices=("run", "overhead"), help="default: all that apply")
     parser.add_argument("--gpu", default="auto")
-    parser.add_argument("--candidates", type=sheet.count, default=100)
+    parser.add_argument("--candidates", type=cli.count, default=100)
     parser.add_argument("--seconds", type=float, default=600, help="stop the run, and report")
     parser.add_argument("--reference-kernels", type=Path, metavar="PATH", help="a checkout")
     given = parser.parse_args()
     card = device.find(given.gpu)
     if given.part == "overhead" and card != device.CPU:
         raise UsageError("The overhead is measured on the CPU. Add --gpu cpu.")
-    table, sources = sheet.Sheet(card.name, given.json), candidates(card, given.candidates)
+    table, sources = cli.Tables(card.name, given.json), candidates(card, given.candidates)
     if given.part != "overhead":
         with contextlib.ExitStack() as stack:
             official = given.reference_kernels and stack.enter_context(Harness(given.reference_kernels, card))
@@ -119,4 +119,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

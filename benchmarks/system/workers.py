@@ -1,7 +1,7 @@
 """How does throughput grow with workers? On the local pool, and on a Ray cluster of two nodes.
 
 Each job is a real screening by a real judge, sandbox and all, of a CPU kernel that sleeps in every call. So
-it waits for most of its time, as a host does for its card, and few cores will do. Jobs are kept under way as
+it waits for most of its time, as a host does for its GPU, and few cores will do. Jobs are kept under way as
 a search keeps them, up to the executor's capacity. The clock starts once every worker has done one job.
 
 Ray probes outside addresses, so the script moves into namespaces that have only a loopback, and with whose
@@ -31,7 +31,7 @@ from evolve.executors.cluster import on_ray
 from evolve.executors.local import Local
 from evolve.settings import Settings
 
-from ..helpers import sheet
+from ..helpers import cli
 
 ADDRESS = "127.0.0.1:6379"
 TASK_YML = """\
@@ -139,16 +139,16 @@ def start(name: str, problem: Problem, workers: int) -> contextlib.AbstractConte
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("executor", nargs="?", choices=("local", "ray"), help="default: both")
-    parser.add_argument("--workers", type=sheet.count, default=8)
-    parser.add_argument("--jobs", type=sheet.count, default=3, help="for each worker")
+    parser.add_argument("--workers", type=cli.count, default=8)
+    parser.add_argument("--jobs", type=cli.count, default=3, help="for each worker")
     parser.add_argument("--sleep", type=float, default=2.0, metavar="SECONDS", help="in each call")
     given = parser.parse_args()
     if not is_cut_off():
         command = cut_off(sys.executable, "-m", "benchmarks.system.workers", *sys.argv[1:])
         os.execvp(command[0], command)
-    table = sheet.Sheet(f"{len(os.sched_getaffinity(0))} cores", given.json)
+    table = cli.Tables(f"{len(os.sched_getaffinity(0))} cores", given.json)
     table.table("Jobs that wait", "Executor", "Workers", "Used", "Jobs", "Jobs a minute", "Against one")
     with ray_home():
         problem, job = formats.find(str(write_task(Path.home() / "double"))), Job(KERNEL.format(given.sleep))
@@ -165,4 +165,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

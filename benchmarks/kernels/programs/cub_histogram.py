@@ -1,4 +1,4 @@
-"""CUB's DeviceHistogram, built by nvcc into a library and called through ctypes, for little host time.
+"""CUB's DeviceHistogram, built by nvcc into a library and called through ctypes, to keep the launch cheap.
 
 CUB is at its fastest with 32-bit counters, and the answer is int64. Asked for 512 bins over 0 to 256, it
 counts the value v in bin 2v and leaves the odd bins at zero, which is that answer with no further launch.

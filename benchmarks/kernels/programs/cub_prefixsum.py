@@ -1,4 +1,4 @@
-"""CUB's DeviceScan, built by nvcc into a library and called through ctypes, for little host time."""
+"""CUB's DeviceScan, built by nvcc into a library and called through ctypes, to keep the launch cheap."""
 
 import ctypes
 import functools

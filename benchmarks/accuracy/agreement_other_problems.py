@@ -6,7 +6,7 @@ leaderboard mode, whose median gives the score, and once in benchmark mode if th
 (`harness.py` has the method).
 
 TriMul draws its Cauchy inputs on the CPU, for seconds a sample, so under its harness the program gets a
-preamble that has them drawn on the card. helion's harness sleeps 10 s a case, so it has only the run in
+preamble that has them drawn on the GPU. helion's harness sleeps 10 s a case, so it has only the run in
 benchmark mode, which times a case in the same way, on one input.
 """
 
@@ -21,10 +21,10 @@ from evolve.evaluator import device
 from evolve.evaluator.protocol import Result
 from evolve.programs import program
 
-from ..helpers import harness, sheet
+from ..helpers import cli, harness
 from ..helpers.harness import Entry
+from ..helpers.harness_runs import Outcome
 from ..helpers.judges import Judges
-from ..helpers.outcomes import Outcome
 
 PROBLEMS = ("pmpp/grayscale_py", "pmpp/prefixsum_py", "bioml/trimul")
 SLOW_SETS = ("helion",)
@@ -74,7 +74,7 @@ def percent(ours: float, theirs: float) -> str:
     return f"{100 * (ours / theirs - 1):+.2f}"
 
 
-def compare(table: sheet.Sheet, subject: Subject, ours: Result) -> bool:
+def compare(table: cli.Tables, subject: Subject, ours: Result) -> bool:
     """Adds the subject's rows. True if its score is within the bar."""
     mode = subject.runs[-1][0]
     scores = sorted(map(subject.score, subject.timed(mode)))
@@ -89,20 +89,20 @@ def compare(table: sheet.Sheet, subject: Subject, ours: Result) -> bool:
         verdict = f"no: the harness fails: {subject.runs[-1][1].failure}"
     else:
         difference, agrees = percent(ours.time_us, theirs_us), abs(ours.time_us / theirs_us - 1) <= BAR
-        verdict = sheet.cell(agrees)
-    runs = f"{mode}: {', '.join(map(sheet.cell, scores))}"
+        verdict = cli.cell(agrees)
+    runs = f"{mode}: {', '.join(map(cli.cell, scores))}"
     cells = ours.time_us, theirs_us, runs, difference, verdict
     table.row(subject.label, f"**The score** ({subject.ranking})", *cells, ours=asdict(ours))
     return agrees
 
 
-def run_harness(table: sheet.Sheet, official: harness.Harness, subjects: list[Subject], repeats: int) -> None:
+def run_harness(table: cli.Tables, official: harness.Harness, subjects: list[Subject], repeats: int) -> None:
     table.table("Each problem's own harness", "Problem", "Mode", "µs, case by case", "Check")
     entries = [(each, entry) for each in subjects for entry in each.entries(repeats)]
     outcomes = official.outcomes([entry for _, entry in entries])
     for (each, entry), outcome in zip(entries, outcomes, strict=True):
         each.runs.append((entry.mode, outcome))
-        times = ", ".join(map(sheet.cell, outcome.cases))
+        times = ", ".join(map(cli.cell, outcome.cases))
         table.row(each.label, entry.mode, times, outcome.failure or "passes", **asdict(outcome))
     table.note(f"{harness.METHOD} Benchmark mode times one input a case, and leaderboard mode fresh ones.")
 
@@ -114,7 +114,7 @@ def main() -> None:
     card = device.find(given.gpu)
     with harness.Harness(given.reference_kernels, card, given.cache) as official:
         subjects = [subject(argument, official) for argument in given.problems]
-        table, agreeing = sheet.Sheet(card.name, given.json), 0
+        table, agreeing = cli.Tables(card.name, given.json), 0
         judges = official.enter_context(Judges([each.folder for each in subjects], card))
         run_harness(table, official, subjects, given.repeats)
         columns = (
@@ -135,4 +135,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

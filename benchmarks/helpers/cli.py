@@ -1,4 +1,4 @@
-"""What the scripts share on the outside: their common options, and tables that are printed as they fill."""
+"""The scripts' common options, and tables that are printed row by row."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from evolve.evaluator.protocol import UsageError
 
 
-class Sheet:
+class Tables:
     """Each row reaches the terminal and the JSON file at once, so a script that is cut off loses little."""
 
     def __init__(self, card: str, path: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""Which problems load? Every GPU MODE problem and every file of KernelBench's level 1, on one card.
+"""Which problems load? Every GPU MODE problem and every file of KernelBench's level 1, on one GPU.
 
 Each is found, loaded and examined as `--task` does it: the reference has to pass the check in every case,
 and the check is tried on zeros and on the untouched input. Nothing is timed. The table has each exception,
@@ -28,7 +28,7 @@ from evolve.evaluator import device, formats
 from evolve.evaluator.judge import task_check
 from evolve.evaluator.protocol import UsageError
 
-from ..helpers import harness, programs, sheet
+from ..helpers import cli, harness, programs
 
 AT_ONCE, SECONDS = 8, 300
 CROWDED = re.compile(r"(?i)(out of|free) memory|_ALLOC_|_NOT_INITIALIZED|_INTERNAL_ERROR|_EXECUTION_FAILED")
@@ -138,7 +138,7 @@ def summary(title: str, paths: Sequence[Path], found: dict[Path, Finding]) -> st
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("--reference-kernels", type=Path, metavar="PATH", help="a checkout")
     parser.add_argument("--kernelbench", type=Path, metavar="PATH", help="a checkout")
     parser.add_argument("--gpu", default="auto")
@@ -150,8 +150,8 @@ def main() -> None:
     folders = sorted(path.parent for path in tasks or ())
     files = list(programs.level_1(given.kernelbench).values()) if given.kernelbench else []
     folders, files = ([p for p in each if name(p).startswith(tuple(given.only))] for each in (folders, files))
-    card = programs.take_card(given.gpu)
-    table, found = sheet.Sheet(card.name, given.json), {}
+    card = programs.use_only_gpu(given.gpu)
+    table, found = cli.Tables(card.name, given.json), {}
     table.table("Exceptions and warnings", "Problem", "Loads", "Cause, or warnings")
     try:
         for finding in census(folders, files, card):
@@ -165,4 +165,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -1,9 +1,9 @@
-"""vectorsum under the official harness: torch.sum, CUB, each peer, and the files given as LABEL=FILE.
+"""vectorsum under the official harness: torch.sum, CUB, public submissions, and files given as LABEL=FILE.
 
-`harness.py` gives the method. The given files also run in test mode. Two peers were written for other cards,
-and a copy of each is mended: 69352 is told that this card is the one to tune for, and 650993 is built for
-sm_90 in place of sm_100. That build takes about 90 s. `--cache` keeps it, and `--build-only` makes it with
-no use of the card.
+`helpers/harness.py` gives the method. The given files also run in test mode. Two of the public submissions
+were written for other GPUs, so a patched copy of each is timed too: 69352 is told to tune for this GPU, and
+650993 is built for sm_90 in place of sm_100. That build takes about 90 s. `--cache` keeps it, and
+`--build-only` makes it without using the GPU.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from evolve.evaluator import device
 from evolve.evaluator.protocol import UsageError
 from evolve.programs import program
 
-from ..helpers import harness, programs, sheet
+from ..helpers import cli, harness, programs
 
 
 def peers(folder: Path, card: device.Card) -> dict[str, str]:
@@ -24,7 +24,7 @@ def peers(folder: Path, card: device.Card) -> dict[str, str]:
     for path in programs.peer_files(folder):
         source = program.read(path, "peer")
         if fix := fixes.get(path.stem):
-            found[f"{path.stem}, mended"] = programs.replaced(source, *fix)
+            found[f"{path.stem}, patched"] = programs.replaced(source, *fix)
         else:
             found[path.stem] = source
     return found
@@ -48,7 +48,7 @@ def main() -> None:
     rivals = {"CUB DeviceReduce": cub, **peers(given.peers, card)}
     entries = [("torch.sum", programs.TORCH_SUM), *ours, *rivals.items()]
     with harness.Harness(given.reference_kernels, card, given.cache) as official:
-        table = sheet.Sheet(card.name, given.json)
+        table = cli.Tables(card.name, given.json)
         if given.build_only:
             slow = {label: source for label, source in entries if harness.SLOW_BUILD.search(source)}
             failed = official.build([harness.Entry(source) for source in slow.values()])
@@ -67,4 +67,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -1,6 +1,6 @@
-"""The `sitecustomize` of a harness run: holds its worker, ready, just before it imports the submission.
+"""The `sitecustomize` of a harness run, which pauses its worker just before it imports the submission.
 
-It leaves no hook behind, and its line to the script closes when the worker ends.
+It leaves no import hook behind. Its socket to the benchmark script closes when the worker ends.
 """
 
 import contextlib

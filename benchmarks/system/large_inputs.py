@@ -3,7 +3,7 @@
 A seed goes through `Run.create` and `ask`, and a reply through `tell` and the next `ask`. Each is timed in
 CPU seconds, with nothing cached. The exit status is 1 if any takes 2 s or more.
 
-    python -m benchmarks.system.reading [--only WORD]
+    python -m benchmarks.system.large_inputs [--only WORD]
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pathlib import Path
 from evolve import Run
 from evolve.programs import features, program
 
-from ..helpers import sheet
+from ..helpers import cli
 
 LIMIT_SECONDS = 2.0
 SIZE = program.MAX_BYTES - 300  # Leaves room for the entry point, and for a fence or an edit's markers.
@@ -122,12 +122,12 @@ def seconds(seed: str, reply: str) -> tuple[float, float, str]:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("--only", default="", metavar="WORD", help="the cases whose names hold this")
     given = parser.parse_args()
     logging.getLogger("evolve").setLevel(logging.ERROR)
     seconds(SMALL, "")  # The first run imports torch.
-    table, times = sheet.Sheet("CPU", given.json), []
+    table, times = cli.Tables("CPU", given.json), []
     table.table("CPU seconds to read", "Case", "Seed", "Reply", "The reply is")
     for name, seed, reply in pairs():
         if given.only in name:
@@ -142,4 +142,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -1,7 +1,7 @@
 """Records the time of every setting of the seeds' knobs, so that a tuner can be tested with no GPU.
 
-A seed's settings are dealt at random to worker processes, which compile side by side and then time one at
-a time. A sample follows the leaderboard: a 256 MiB fill with no synchronize, and events round the call. One
+A seed's settings are divided at random among worker processes, which compile in parallel and then time one at
+a time. A sample follows the leaderboard: an L2 flush with no synchronize, then events around the call. One
 input serves throughout, and every sum is checked. A time is the mean of 16 to 64 samples, less a stray one,
 taken until its standard error is under 0.2%. A setting that fails is null. The times are in the order of
 `itertools.product` over the knobs. Small grids go first, and the file is written after each.
@@ -29,7 +29,7 @@ from evolve.evaluator.judge import stats
 from evolve.evaluator.judge.gpu_lock import GpuLock
 from evolve.programs import program
 
-from ..helpers import programs, sheet
+from ..helpers import cli, programs
 
 if TYPE_CHECKING:
     from ..helpers.stopwatch import Kernel, Stopwatch
@@ -147,24 +147,24 @@ def versions() -> dict[str, str]:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="programs with knobs (default: the card's seeds)")
+    parser = cli.options(__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="programs with knobs (default: the GPU's seeds)")
     parser.add_argument("--gpu", default="auto")
     parser.add_argument("--seconds", type=float, default=90, help="a grid unfinished by then is left out")
-    parser.add_argument("--workers", type=sheet.count, default=min(14, len(os.sched_getaffinity(0))))
+    parser.add_argument("--workers", type=cli.count, default=min(14, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
     card = device.find(options.gpu)
     seeds = {path.stem: program.read(path, "seed") for path in options.files or programs.seed_files(card)}
     recorded: dict[str, object] = {}
     document = {"card": card.name, "versions": versions(), "method": __doc__, "seeds": recorded}
-    table = sheet.Sheet(card.name, None)
+    table = cli.Tables(card.name, None)
     table.table("Knob grids", "Seed", "Settings", "Failed", "Best µs", "At", "Median error %", "Seconds")
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if card == device.CPU else card.uuid
     multiprocessing.set_forkserver_preload(["benchmarks.helpers.stopwatch", "triton", "cuda.bindings.nvrtc"])
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         kind = "cpu" if card == device.CPU else "cuda"
-        if card != device.CPU:  # Any judge on this card waits until the recording is done.
-            stack.enter_context(stack.enter_context(contextlib.closing(GpuLock(card.uuid))).alone())
+        if card != device.CPU:  # Any judge on this GPU waits until the recording is done.
+            stack.enter_context(stack.enter_context(contextlib.closing(GpuLock(card.uuid))).exclusive())
         started = time.monotonic()
         deadline = started + options.seconds
         workers = [
@@ -177,10 +177,10 @@ def main() -> None:
                 break
             recorded[name] = entry(source, outcomes)
             if options.json:
-                sheet.write(options.json, json.dumps(document, separators=(",", ":")))
+                cli.write(options.json, json.dumps(document, separators=(",", ":")))
             table.row(name, len(outcomes), *summary(source, outcomes), time.monotonic() - started)
             started = time.monotonic()
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

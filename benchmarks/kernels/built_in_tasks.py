@@ -30,9 +30,9 @@ from evolve.search.archive import Archive
 from evolve.storage import store
 from evolve.storage.records import Candidate
 
-from ..helpers import harness, programs, sheet
+from ..helpers import cli, harness, programs
 from ..helpers.harness import Entry
-from ..helpers.outcomes import Outcome, Score
+from ..helpers.harness_runs import Outcome, Score
 
 KERNELS = Path(__file__).with_name("programs")
 CUB = {"vectorsum": "cub_sum", "histogram": "cub_histogram", "prefixsum": "cub_prefixsum", "sort": "cub_sort"}
@@ -89,7 +89,7 @@ def rows(task: str, baseline: str, archive: Archive | None, peers: Path | None) 
 
 
 def run_rounds(
-    table: sheet.Sheet,
+    table: cli.Tables,
     official: harness.Harness,
     everything: Sequence[Row],
     outcomes: dict[Entry, list[Outcome]],
@@ -122,7 +122,7 @@ def figure(row: Row, score: Score) -> str:
     if not score.us or any(run.failure for run in score.ranked):
         return (score.check if score.ranked else "not run") + label
     low, high = score.interval
-    return f"{sheet.cell(score.us)} ({sheet.cell(low)} to {sheet.cell(high)}){label}"
+    return f"{cli.cell(score.us)} ({cli.cell(low)} to {cli.cell(high)}){label}"
 
 
 def line(own: Sequence[Row], outcomes: dict[Entry, list[Outcome]], floor_us: float | None) -> list[object]:
@@ -132,7 +132,7 @@ def line(own: Sequence[Row], outcomes: dict[Entry, list[Outcome]], floor_us: flo
     ours = times.get("Export")
     others = times["torch"], times.get("Best library"), times.get("Floor") or floor_us
     ratios = [other / ours if other and ours else None for other in others]
-    floor = "; ".join(filter(None, [sheet.cell(floor_us), cells.get("Floor")]))
+    floor = "; ".join(filter(None, [cli.cell(floor_us), cells.get("Floor")]))
     tested = scores.get("Test mode")
     checks = [f"test mode {tested.check}" if tested and tested.ranked else "no export was tested"]
     checks += [f"leaderboard mode: {cells['Ranked']}"] if "Ranked" in cells else []
@@ -145,13 +145,13 @@ def main() -> None:
     parser.add_argument("runs", type=Path, metavar="RUNS")
     parser.add_argument("--tasks", nargs="+", default=tasks.names(), metavar="TASK")
     parser.add_argument("--peers", type=Path, metavar="PATH", help="holds vectoradd_68915.py")
-    parser.add_argument("--seconds", type=sheet.count, default=160, help="the first round runs regardless")
+    parser.add_argument("--seconds", type=cli.count, default=160, help="the first round runs regardless")
     given = parser.parse_args()
-    card, runs = programs.take_card(given.gpu), latest_runs(given.runs)
-    table, own, floors = sheet.Sheet(card.name, given.json), {}, {}
+    card, runs = programs.use_only_gpu(given.gpu), latest_runs(given.runs)
+    table, own, floors = cli.Tables(card.name, given.json), {}, {}
     for name in map(tasks.resolve, given.tasks):
         task = formats.load(formats.find(name), torch.device("cpu" if card == device.CPU else "cuda"))
-        floors[name] = calibration.survey(card, task).floor_us
+        floors[name] = calibration.calibrate(card, task).floor_us
         try:
             own[name] = rows(name, task.baseline, runs.get(name), given.peers)
         except UsageError as error:
@@ -172,10 +172,10 @@ def main() -> None:
         table.row(*line(each, outcomes, floors[name]))
     table.note(
         "A figure is the median of its runs' means. Its interval runs from the lowest to the highest, each "
-        "widened by two standard errors. The floor is an empty launch, and the bytes at this card's read "
+        "widened by two standard errors. The floor is an empty launch, and the bytes at this GPU's read "
         f"rate; where there is a plain copy, the ratio is to that. {harness.METHOD}"
     )
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -1,7 +1,7 @@
-"""Each vectorsum peer, unchanged, through `evolve check` and as a seed of one run.
+"""Each public vectorsum submission, unchanged, through `evolve check` and as a seed of one run.
 
-The first checks go side by side, with an empty compile cache and the default timeout. Then the run goes
-beside a second check of each peer that builds an extension, whose wall time shows whether the build was kept.
+The first checks run at once, with an empty compile cache and the default timeout. Then, alongside the run,
+each submission that builds an extension is checked again. Its wall time shows whether the build was cached.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from evolve.evaluator import device
 from evolve.evaluator.sandbox import builds
 from evolve.programs import program
 
-from ..helpers import programs, sheet
+from ..helpers import cli, programs
 from ..helpers.commands import Evolve
 
 RUN_SECONDS = 600
 
 
-def check(table: sheet.Sheet, pool: ThreadPoolExecutor, evolve: Evolve, paths: list[Path], how: str) -> None:
+def check(table: cli.Tables, pool: ThreadPoolExecutor, evolve: Evolve, paths: list[Path], how: str) -> None:
     checks = {pool.submit(evolve.check, path): path for path in paths}
     for done in as_completed(checks):
         verdict, seconds = done.result()
@@ -30,14 +30,14 @@ def check(table: sheet.Sheet, pool: ThreadPoolExecutor, evolve: Evolve, paths: l
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("--peers", type=Path, required=True, metavar="PATH", help="holds vectorsum_*.py")
     parser.add_argument("--gpu", default="auto")
     given = parser.parse_args()
     card = device.find(given.gpu)
     sources = {path: program.read(path, "peer") for path in programs.peer_files(given.peers)}
-    table = sheet.Sheet(card.name, given.json)
-    table.table("The peers, unchanged", "Peer", "Through", "Status", "µs", "Wall s", "Reason")
+    table = cli.Tables(card.name, given.json)
+    table.table("Public submissions, unchanged", "Submission", "Through", "Status", "µs", "Wall s", "Reason")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(sources) + 1) as pool:
         evolve = Evolve(given.gpu, Path(folder))
         check(table, pool, evolve, list(sources), "check")
@@ -51,4 +51,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)

@@ -19,7 +19,7 @@ from evolve.evaluator import device
 from evolve.evaluator.protocol import Result, UsageError
 from evolve.programs import program
 
-from ..helpers import programs, sheet
+from ..helpers import cli, programs
 from ..helpers.judges import Judges
 from . import kernelbench_eval
 
@@ -56,7 +56,7 @@ def verdict(result: Result) -> str:
 
 
 def main() -> None:
-    parser = sheet.options(__doc__)
+    parser = cli.options(__doc__)
     parser.add_argument("--kernelbench", type=Path, required=True, metavar="PATH", help="a checkout")
     parser.add_argument("--gpu", default="auto")
     parser.add_argument("--only", type=int, nargs="+", default=BY_RULE, metavar="N", help="not by the rule")
@@ -65,10 +65,10 @@ def main() -> None:
     level, numbers = programs.level_1(given.kernelbench), list(dict.fromkeys([*given.only, *given.also]))
     if missing := set(numbers) - level.keys():
         raise UsageError(f"Level 1 has no problem {min(missing)}. Its last is {max(level)}.")
-    card = programs.take_card(given.gpu)
-    table, held = sheet.Sheet(card.name, given.json), 0
+    card = programs.use_only_gpu(given.gpu)
+    table, held = cli.Tables(card.name, given.json), 0
     paths = [level[number] for number in numbers]
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))  # Off the card before any judge is on.
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))  # It ends before any judge starts.
     asked = pool.submit(by_kernelbench, given.kernelbench, paths, card)
     with Judges(paths, card) as judges:
         tolerance, theirs = asked.result()
@@ -98,4 +98,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sheet.run(main)
+    cli.run(main)
