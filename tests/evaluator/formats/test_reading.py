@@ -330,7 +330,7 @@ def test_a_new_format_is_one_module_and_one_name(monkeypatch):
         patch.setattr(formats, "NAMES", (*formats.NAMES, "functions"))
         run = Run.create(task="ops:swiglu", gpu="h100", queue_only=True)
         assert run.folder.name.startswith("swiglu-h100") and "from ops import swiglu" in run.ask().prompt
-    with pytest.raises(UsageError, match="format 'functions'. Upgrade evolve"):
+    with pytest.raises(UsageError, match="cannot read tasks of the format 'functions'"):
         formats.load(Problem("swiglu", "functions"), torch.device("cpu"))
 
 
