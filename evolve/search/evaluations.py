@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from .snapshot import Durations, EvalRequest
 MAX_MACHINE_FAULTS = 5  # In a row.
 LOOK_AHEAD = 100  # Queued candidates. Seeds come first, and a run has far fewer.
 SLOW_TO_BUILD = ("load_inline", "torch.compile")
+log = logging.getLogger("evolve")
 
 
 class Evaluations:
@@ -29,6 +31,7 @@ class Evaluations:
         self.running: dict[Future[Result], tuple[EvalRequest, float]] = {}  # With the time when each began.
         self.last_finished: dict[Mode, float] = {}
         self.fault: str | None = None
+        self.abandoned = False
         seeds = (each for each in archive.queue(LOOK_AHEAD) if each.origin == "seed")
         self.slow_builds = frozenset(seed.id for seed in seeds if _builds_slowly(archive.source(seed)))
         self._machine, self._machine_faults, self._start_up = executor.machine, 0, clock()
@@ -45,11 +48,16 @@ class Evaluations:
         return tuple(sorted(waiting, key=lambda each: (each.origin != "seed", each.id in self.slow_builds)))
 
     def start(self, request: EvalRequest) -> None:
+        if request.mode == "confirm" and request.candidate == self.archive.leader():
+            log.info(
+                f"The GPU or the libraries differ from before, so {request.candidate.id} is timed again."
+            )
         self.running[self.executor.submit(job(self.archive, self.settings, request))] = request, self.clock()
 
     def abandon(self) -> None:
         self.executor.abandon()
         self.running.clear()
+        self.abandoned = True
 
     def take_finished(self) -> Iterator[tuple[EvalRequest, Result]]:
         if self.executor.machine is not self._machine:  # The GPU for confirmations was lost.

@@ -74,6 +74,7 @@ class Loop:
             last_finished=dict(evaluations.last_finished),
             fault=evaluations.fault or self.proposals.fault,
             machine_is_broken=evaluations.fault is not None,
+            abandoned=evaluations.abandoned,
         )
 
     def wait(self) -> None:

@@ -70,6 +70,7 @@ class Snapshot:
     last_finished: dict[Mode, float] = field(default_factory=dict)
     fault: str | None = None  # Something outside the run has failed, such as the model's endpoint.
     machine_is_broken: bool = False
+    abandoned: bool = False  # Screenings were cancelled to end in time.
 
     @property
     def seconds_left(self) -> float:

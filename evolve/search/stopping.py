@@ -13,7 +13,7 @@ def stop_reason(state: Snapshot) -> str | None:
     """Why nothing more is to be proposed or screened, or None while the search goes on."""
     if state.fault:
         return state.fault
-    if _must_finish(state, after=state.durations.screening) and not _seed_comes_first(state):
+    if state.abandoned or (_must_finish(state, state.durations.screening) and not _seed_comes_first(state)):
         return BUDGET_SPENT
     if state.target_us and state.lead.time_us and state.lead.time_us <= state.target_us:
         return "--target is reached"
@@ -59,7 +59,7 @@ def _seed_comes_first(state: Snapshot) -> bool:
         return state.seeds_pending and bool(state.running or state.capacity or state.seconds_left > 0)
     takes, first = state.durations, state.queue[0] if state.queue else None
     is_quick_seed = first and first.origin == "seed" and first.id not in state.slow_builds
-    return bool(is_quick_seed) and fits(state, takes.screening + takes.confirmation + takes.sanitizer)
+    return bool(is_quick_seed) and state.seconds_left > takes.screening + takes.confirmation / 2
 
 
 def _is_overdue(state: Snapshot, request: EvalRequest) -> bool:

@@ -84,6 +84,7 @@ def test_what_runs_next(state, expected):
         (at(50, queue=(), supply=Supply(limit_reached="enough", pending=True)), None),
         (at(50, queue=(), supply=Supply(limit_reached="enough")), "enough"),
         (at(50, queue=(), supply=Supply(exhausted=True)), "the proposers have nothing left to try"),
+        (at(80, abandoned=True), BUDGET_SPENT),
         (at(50, fault="no credit"), "no credit"),
     ],
 )

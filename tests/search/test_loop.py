@@ -119,7 +119,7 @@ def test_a_slow_build_holds_up_neither_the_other_seeds_nor_the_end(archive, sear
     gpus = Gpus(capacity, 2, 8)
     search(gpus, ["SHARE = 0.5\nload_inline()\n", *seeds(2, 0.9)], budget=60)
     line = archive.lineage(archive.leader())
-    assert line[0].note == "seed2.py" and (len(line) > 1) == (capacity > 1) and gpus.now <= 64
+    assert line[0].note == "seed2.py" and (len(line) > 1) == (capacity > 1) and gpus.now <= 66
     assert "There was no time for seed0.py" in search.summary
 
 
@@ -135,7 +135,8 @@ def test_a_run_whose_leaders_all_fail_ends_in_time(archive, search, mode, capaci
     gpus, wide = Gpus(capacity, screening, confirmation), KNOB.replace("\n", ", 12, 13, 14, 15, 16, 17\n")
     search(gpus, [f"FAILS = {mode!r}\nSHARE = 0.5\n{wide}"], budget=60)
     assert {each.status for each in done(archive, mode)} <= {"wrong"} and done(archive, "confirm")
-    assert gpus.now <= 60 + max(6, confirmation)
+    seed_is_owed = mode == "confirm"  # No kernel has been confirmed, so the seed gets its turn however late.
+    assert gpus.now <= 60 + max(6, confirmation) + confirmation * seed_is_owed
 
 
 @pytest.mark.parametrize("confirmation", [15, 25, 40, 55])
