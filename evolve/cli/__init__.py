@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sqlite3
+import sys
 
 import typer
 
@@ -41,7 +42,7 @@ for name, command in COMMANDS.items():
 
 
 def interrupt(*_: object) -> None:
-    """And again until the command ends, since a library can swallow one, above all while it is imported."""
+    """Repeats until the command ends, since a library can swallow a KeyboardInterrupt during its import."""
     signal.alarm(2)
     raise KeyboardInterrupt
 
@@ -52,12 +53,17 @@ def main() -> None:
         signal.signal(number, interrupt)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A search outlives its terminal.
     try:
-        app(prog_name="evolve")
+        execute(sys.argv[1:])
+    finally:
+        signal.alarm(0)
+
+
+def execute(arguments: list[str]) -> None:
+    try:
+        app(arguments, prog_name="evolve")
     except UsageError as error:
         terminal.fail(str(error))
     except sqlite3.DatabaseError as error:
         terminal.fail(f"The run's archive: {explain(error, 'Restore it from a copy.')}")
     except OSError as error:
         terminal.fail(f"{error.filename or 'A file'}: {explain(error, 'Check the path.')}")
-    finally:
-        signal.alarm(0)

@@ -41,7 +41,7 @@ def tell(
     runs_dir: RunsDir = RUNS,
     **given: Any,
 ) -> None:
-    """Queue the reply to a prompt, and evaluate it if the run's card is here.
+    """Queue the reply to a prompt, and evaluate it if the run's GPU is here.
 
     Example: evolve tell --ticket t1 --reply reply.md
     """
@@ -56,17 +56,14 @@ def tell(
     if as_json:
         terminal.say_json(candidate_json(run._archive, candidate))
     elif candidate.status == "queued":
-        terminal.say(f"{candidate.id} is queued. With the run's card: evolve resume {quoted(run.folder)}")
+        terminal.say(f"{candidate.id} is queued. With the run's GPU: evolve resume {quoted(run.folder)}")
     elif candidate.status == "ok":
         best = run.best
         standing = (
-            "the new best"
-            if best == candidate
-            else f"the best is {microseconds(best.time_us if best else None)}"
+            "the new best" if best == candidate else f"the best is {microseconds(best and best.time_us)}"
         )
-        terminal.say(
-            f"{candidate.id} is ok: {microseconds(candidate.time_us, candidate.error_us)}; {standing}."
-        )
+        time = microseconds(candidate.time_us, candidate.error_us)
+        terminal.say(f"{candidate.id} is ok: {time}; {standing}.")
     else:
         terminal.say(f"{candidate.id} is {candidate.status}: {candidate.reason}")
     raise Exit({"ok": 0, "queued": 0, "duplicate": 0, "infra_error": 2}.get(candidate.status, 1))
@@ -89,7 +86,6 @@ def propose(
     run = Run(name, runs_dir)
     with resumable(run):
         statuses = Counter(candidate.status for candidate in run.propose(count, **options.gather(given)))
-    terminal.say(
-        f"Proposals: {', '.join(f'{n} {status}' for status, n in statuses.most_common()) or 'none'}."
-    )
-    terminal.say(f"With the run's card: evolve resume {quoted(run.folder)} --iterations 0")
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    terminal.say(f"Proposals: {counts or 'none'}.")
+    terminal.say(f"With the run's GPU: evolve resume {quoted(run.folder)} --iterations 0")

@@ -1,9 +1,8 @@
-"""A candidate's PTX and SASS: from the archive if it was confirmed, and otherwise from a run on the card."""
+"""A candidate's PTX and SASS: from the archive if it was confirmed, and otherwise from a run on the GPU."""
 
 from __future__ import annotations
 
 import base64
-import json
 import os
 import shutil
 import subprocess
@@ -13,42 +12,41 @@ from pathlib import Path
 
 from ..evaluator.protocol import Job, UsageError
 from ..search.archive import Archive
+from ..storage import reading
 from ..storage.records import Candidate
 from . import layout, terminal
 
-Module = dict[str, str]
 SECONDS = 60
 
 
 def show(archive: Archive, candidate: Candidate, sass: bool) -> None:
     if archive.gpu == "cpu":
         raise UsageError("This run's kernels are for the CPU, so they have no PTX or SASS.")
-    kept = archive.store.value("SELECT modules_json FROM assemblies WHERE candidate = ?", candidate.id)
-    modules: list[Module] = json.loads(kept) if kept else _build(archive, candidate)
+    modules = reading.assembly(archive.store, candidate) or _build(archive, candidate)
     parts = [module[kind] for module in modules if module[kind := "cubin" if sass else "ptx"]]
     if not parts:
         raise UsageError(
-            f"No {'cubin' if sass else 'PTX'} was seen when {candidate.id} ran. It is kept of kernels that "
-            "Triton or NVRTC compiles; for another, run cuobjdump on its library."
+            f"No {'cubin' if sass else 'PTX'} was seen when {candidate.id} ran. It is captured for "
+            "kernels that Triton or NVRTC compiles; for another, run cuobjdump on its library."
         )
     for part in parts:
         layout.code(_disassemble(part) if sass else part, "gas" if sass else "ptx")
 
 
-def _build(archive: Archive, candidate: Candidate) -> list[Module]:
-    """Nothing of this is kept: the run may be another's, or read-only."""
+def _build(archive: Archive, candidate: Candidate) -> list[dict[str, str]]:
+    """Compiles and runs it once. Nothing is stored, since the run's folder may be read-only."""
     from ..evaluator import device
     from ..executors.local import Local
 
     source, settings = archive.source(candidate), archive.store.get("settings")
-    if not (cards := device.called(archive.gpu)):
+    if not (gpus := device.called(archive.gpu)):
         raise UsageError(
             f"The run has no assembly of {candidate.id}: only confirmed Triton and NVRTC kernels have it. "
-            f"To compile this one, repeat the command on a machine with the run's card ({archive.gpu})."
+            f"To compile this one, repeat the command on a machine with the run's GPU ({archive.gpu})."
         )
-    terminal.remark(f"The run has no assembly of {candidate.id}, so it is run once on the {cards[0].name}.")
+    terminal.remark(f"The run has no assembly of {candidate.id}, so it is run once on the {gpus[0].name}.")
     rules = {name: settings[name] for name in ("timeout", "allow_input_writes", "submission_rules")}
-    with Local(archive.problem, cards[0], [archive.store.folder.resolve()]) as executor:
+    with Local(archive.problem, gpus[0], [archive.store.folder.resolve()]) as executor:
         result = executor.submit(Job(source, assembly=True, **rules)).result()
     if not result.assembly and result.status != "ok":
         raise UsageError(f"{candidate.id} gave no assembly, since it is {result.status}: {result.reason}")

@@ -7,9 +7,10 @@ from dataclasses import asdict
 from ..evaluator.protocol import UsageError
 from ..programs import features
 from ..report import diffs, evidence
-from ..report.standings import Standings, change, snapshot
+from ..report.standings import Standings, change, dollars
 from ..search.archive import Archive
-from ..storage.records import Candidate, Evaluation, Ticket
+from ..storage import reading
+from ..storage.records import Candidate, Ticket
 from ..support.text import microseconds
 from . import layout, terminal
 from .documents import candidate_json
@@ -22,10 +23,11 @@ MEANINGS = {
 
 
 def show(archive: Archive, id: str) -> None:
-    with snapshot(archive):
+    with reading.snapshot(archive.store):
         standings, candidate = Standings(archive), archive.candidate(id)
         heading, lineage = _heading(standings, candidate), _lineage(standings, candidate)
-        evaluations, ticket = _evaluations(archive, candidate), _ticket(archive, candidate)
+        evaluations = reading.evaluations_of(archive.store, candidate)
+        ticket = reading.ticket_of(archive.store, candidate)
     source = archive.source(candidate) if candidate.digest else ""
     terminal.say(heading)
     layout.section("Why it is not ranked", candidate.reason or "")
@@ -43,9 +45,9 @@ def show(archive: Archive, id: str) -> None:
 
 
 def as_json(archive: Archive, id: str) -> None:
-    with snapshot(archive):
+    with reading.snapshot(archive.store):
         standings, candidate = Standings(archive), archive.candidate(id)
-        ticket = _ticket(archive, candidate)
+        ticket = reading.ticket_of(archive.store, candidate)
         document = candidate_json(archive, candidate) | {
             "rank": standings.ranks.get(candidate.id),
             "standing": standings.standing(candidate),
@@ -53,7 +55,7 @@ def as_json(archive: Archive, id: str) -> None:
             "evaluations": [
                 {"mode": each.mode, "rival": each.rival, "promoted": bool(each.promoted)}
                 | asdict(each.result)
-                for each in _evaluations(archive, candidate)
+                for each in reading.evaluations_of(archive.store, candidate)
             ],
             "prompt": ticket and ticket.prompt,
             "reply": ticket and ticket.reply,
@@ -77,37 +79,32 @@ def diff(archive: Archive, after: Candidate, against: str | None) -> None:
 
 
 def _time(standings: Standings, candidate: Candidate) -> str:
-    card, standing = standings.card_of(candidate), standings.standing(candidate)
-    if card is None:
+    gpu, standing = standings.gpu_of(candidate), standings.standing(candidate)
+    if gpu is None:
         return standing
     time = microseconds(candidate.time_us, candidate.error_us)
-    return f"{time} on the {card} ({MEANINGS.get(standing, standing)})"
+    return f"{time} on the {gpu} ({MEANINGS.get(standing, standing)})"
 
 
 def _heading(standings: Standings, candidate: Candidate) -> str:
     rows = [["id", candidate.id], ["time" if candidate.time_us else "status", _time(standings, candidate)]]
     if rank := standings.ranks.get(candidate.id):
-        behind = standings.behind(candidate)
+        behind = change(standings.leader, candidate)
         against = f", {behind:+.2%} against the best" if behind else ""
         rows.append(["rank", f"{rank:,} of {len(standings.ranks):,}{against}"])
-    rows.append(["origin", candidate.origin + _asked(_ticket(standings.archive, candidate))])
+    rows.append(["origin", candidate.origin + _request(reading.ticket_of(standings.store, candidate))])
     rows.append(["note", candidate.note])
     rows.append(["knobs", ", ".join(f"{name} = {value!r}" for name, value in candidate.knobs.items())])
     rows.append(["digest", candidate.digest or ""])
     return layout.table([row for row in rows if row[1]], cut=False)
 
 
-def _asked(ticket: Ticket | None) -> str:
+def _request(ticket: Ticket | None) -> str:
     if ticket is None:
         return ""
     tokens = ticket.input_tokens + ticket.output_tokens
-    facts = [
-        ticket.operator,
-        ticket.model,
-        tokens and f"{tokens:,} tokens",
-        ticket.cost and f"${ticket.cost:.4f}",
-    ]
-    return f" ({', '.join(str(fact) for fact in facts if fact)})"
+    usage = [tokens and f"{tokens:,} tokens", ticket.cost and dollars(ticket.cost)]
+    return f" ({', '.join(str(fact) for fact in (ticket.operator, ticket.model, *usage) if fact)})"
 
 
 def _lineage(standings: Standings, candidate: Candidate) -> str:
@@ -115,15 +112,7 @@ def _lineage(standings: Standings, candidate: Candidate) -> str:
     for step in standings.archive.lineage(candidate):
         share = change(before, step)
         gain = "" if share is None else f"{share:+.2%}"
-        note = f"(on the {card}) {step.note}" if (card := standings.away(step)) else step.note
+        note = f"(on the {gpu}) {step.note}" if (gpu := standings.other_gpu(step)) else step.note
         rows.append([step.id, microseconds(step.time_us), gain, standings.standing(step), step.origin, note])
         before = step if step.status == "ok" else before
     return layout.table(rows, right=(1, 2)) if len(rows) > 1 else ""
-
-
-def _evaluations(archive: Archive, candidate: Candidate) -> list[Evaluation]:
-    return archive.store.select(Evaluation, "WHERE candidate = ? ORDER BY number", candidate.id)
-
-
-def _ticket(archive: Archive, candidate: Candidate) -> Ticket | None:
-    return archive.store.first(Ticket, "WHERE id = ?", candidate.ticket)

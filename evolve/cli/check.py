@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result
 from ..support.files import user_path
 from ..support.text import floor_gap, machine_warnings, microseconds
-from . import options, terminal
+from . import layout, options, terminal
 from .options import TARGET, TIMEOUT, AsJson
 
 File = Annotated[
@@ -22,7 +22,7 @@ File = Annotated[
 ]
 Against = Annotated[
     Path | None,
-    Option(metavar="OTHER", parser=user_path, help="Time this file in turn, and say which is faster."),
+    Option(metavar="OTHER", parser=user_path, help="Also time this file, and say which is faster."),
 ]
 
 
@@ -74,10 +74,10 @@ def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
         )
         if machine.floor_us:
             lines.append(f"{floor_gap(result.time_us, machine.floor_us)} ({microseconds(machine.floor_us)})")
-    width = max([18, *(len(case.case) for case in result.cases)])
-    for case in result.cases:
-        ours, baseline = microseconds(case.time_us), microseconds(case.baseline_us)
-        lines.append(f"  {case.case:<{width}}{ours:>14}   baseline {baseline}")
+    cases = [
+        [c.case, microseconds(c.time_us), f"baseline {microseconds(c.baseline_us)}"] for c in result.cases
+    ]
+    lines += [f"  {row}" for row in layout.table(cases, right=(1,)).splitlines()]
     for kernel in dict.fromkeys(result.kernels):  # An autotuner launches each many times.
         lines.append(
             f"  {kernel.name[:50]}: {kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "

@@ -35,7 +35,7 @@ TOOLS = {
 
 @options.taking({"gpu": TARGET["gpu"]}, RAY, {name: MODELS[name] for name in MODEL_OPTIONS})
 def doctor(**given: Any) -> None:
-    """Say what is installed, which card is here, how strong the sandbox is, and whether the model answers.
+    """Say what is installed, which GPU is here, how strong the sandbox is, and whether the model answers.
 
     Example: evolve doctor --model gpt-6.1-terra
     """
@@ -45,15 +45,15 @@ def doctor(**given: Any) -> None:
 
     settings = resolve({}, (), options.gather(given))
     gpu, failed = placing.kind(settings), False
-    on_card = not settings.ray and device.find(gpu) != device.CPU
-    for findings in (_installed(on_card), _judge(gpu, settings), _models(settings)):
+    on_gpu = not settings.ray and device.find(gpu) != device.CPU
+    for findings in (_installed(on_gpu), _judge(gpu, settings), _models(settings)):
         for level, part, found in findings:
             terminal.say(f"{level:<5} {part:<18} {' '.join(found.split())}")
             failed |= level == "FAIL"
     raise Exit(2 if failed else 0)
 
 
-def _installed(on_card: bool) -> Iterator[Finding]:
+def _installed(on_gpu: bool) -> Iterator[Finding]:
     from importlib import metadata
 
     from ..evaluator.device import find_tool
@@ -63,7 +63,7 @@ def _installed(on_card: bool) -> Iterator[Finding]:
         try:
             yield "ok", name, metadata.version(name)
         except metadata.PackageNotFoundError:
-            needed = name in NEEDED or (on_card and name in FOR_GPU)
+            needed = name in NEEDED or (on_gpu and name in FOR_GPU)
             yield "FAIL" if needed else "note", name, f"not installed: pip install {name}"
     for tool, use in TOOLS.items():
         path = find_tool(tool)
@@ -74,8 +74,8 @@ def _judge(gpu: str, settings: Settings) -> Iterator[Finding]:
     from ..evaluator import device
 
     if not settings.ray:
-        cards = ", ".join(f"{number}: {card.name}" for number, card in enumerate(device.cards()))
-        yield ("ok", "card", cards) if cards else ("note", "card", "no NVIDIA GPU, so kernels run on the CPU")
+        gpus = ", ".join(f"{number}: {each.name}" for number, each in enumerate(device.cards()))
+        yield ("ok", "GPU", gpus) if gpus else ("note", "GPU", "no NVIDIA GPU, so kernels run on the CPU")
     try:
         with _executor(gpu, settings) as executor:
             yield from _kernels(executor)
@@ -99,7 +99,7 @@ def _kernels(executor: Executor) -> Iterator[Finding]:
 
     machine = executor.machine
     yield "ok", "judge", machine_line(machine, executor.brief)
-    yield from (("note", "card", warning) for warning in machine.warnings)
+    yield from (("note", "GPU", warning) for warning in machine.warnings)
     yield from (("note", "sandbox", missing) for missing in machine.missing)
     if not machine.missing:
         yield "ok", "sandbox", "every protection is on: namespaces, Landlock and seccomp"
@@ -146,9 +146,6 @@ def _ask(client: Client, model: str) -> Finding:
     if reply.text.strip():
         return "ok", "model", f"{model} answers"
     if reply.cut_short:
-        return (
-            "note",
-            "model",
-            f"{model} answers, but was still reasoning after {reply.output_tokens:,} tokens",
-        )
+        tokens = reply.output_tokens
+        return "note", "model", f"{model} answers, but was still reasoning after {tokens:,} tokens"
     return "FAIL", "model", f"{model} gave an empty reply. Change --model."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..evaluator.protocol import Json
 from ..search.archive import Archive
+from ..storage import reading
 from ..storage.records import Candidate, Evaluation
 
 
@@ -29,7 +30,6 @@ def candidate_json(archive: Archive, candidate: Candidate) -> Json:
 def run_json(archive: Archive, candidates: list[Candidate]) -> Json:
     leader, machine = archive.leader(), archive.machine
     baseline_us = archive.result(leader).baseline_us if leader else machine and machine.baseline_us
-    confirmations = archive.store.select(Evaluation, "WHERE mode = 'confirm' ORDER BY number")
     return {
         "name": archive.store.folder.resolve().name,
         "task": archive.problem.name,
@@ -37,7 +37,7 @@ def run_json(archive: Archive, candidates: list[Candidate]) -> Json:
         "baseline_us": baseline_us,
         "best": candidate_json(archive, leader) if leader else None,
         "candidates": [candidate_json(archive, candidate) for candidate in candidates],
-        "confirmations": [_confirmation(evaluation) for evaluation in confirmations],
+        "confirmations": [_confirmation(each) for each in reading.confirmations(archive.store)],
     }
 
 

@@ -12,24 +12,28 @@ from collections.abc import Iterable, Sequence
 from ..support.text import plain
 from . import terminal
 
-NARROWEST, WIDEST = 24, 200  # What a last column keeps: on the narrowest terminal, and in a file.
+NARROWEST, WIDEST = 24, 200  # The width of a shortened last column: on a narrow terminal, and in a pipe.
+MAX_COLOURED = 100_000  # Characters. Pygments takes too long over more.
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), cut: bool = True) -> str:
-    """Each row is one line, and the last column is `cut` to fit."""
-    cells = [[" ".join(plain(cell).split()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    used = sum(width + 2 for width in widths[:-1]) + 2
-    room = max(NARROWEST, shutil.get_terminal_size().columns - used) if sys.stdout.isatty() else WIDEST
-    lines = []
-    for row in cells:
-        if cut and len(row[-1]) > room:
-            row[-1] = row[-1][: room - 1] + "…"
-        padded = (
-            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
-        )
-        lines.append("  ".join(padded).rstrip())
-    return "\n".join(lines)
+    """One line for each row. With `cut`, the last column is shortened to fit."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    # Each column is one cell of many lines, which Rich lays out faster than a cell for each row.
+    columns = [[" ".join(plain(cell).split()) for cell in column] for column in zip(*rows, strict=True)]
+    grid, console = Table.grid(padding=(0, 2)), Console(width=sys.maxsize)
+    for index in range(len(columns)):
+        grid.add_column(justify="right" if index in right else "left", no_wrap=True)
+    grid.add_row(*(Text("\n".join(column)) for column in columns))
+    if cut and columns:
+        grid.columns[-1].max_width = NARROWEST
+        spare = shutil.get_terminal_size().columns - console.measure(grid).maximum
+        grid.columns[-1].max_width = NARROWEST + max(spare, 0) if sys.stdout.isatty() else WIDEST
+    lines = console.render_lines(grid, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 def section(title: str, body: str) -> None:
@@ -41,7 +45,8 @@ def section(title: str, body: str) -> None:
 def code(text: str, language: str, numbered: bool = False) -> None:
     """In colour on a terminal, and as it is anywhere else."""
     text = plain(text)
-    if sys.stdout.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb":
+    coloured = sys.stdout.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
+    if coloured and len(text) <= MAX_COLOURED:
         from pygments import format, lex
         from pygments.formatters import TerminalFormatter
         from pygments.lexers import get_lexer_by_name
@@ -52,11 +57,13 @@ def code(text: str, language: str, numbered: bool = False) -> None:
 
 
 def say_csv(rows: Iterable[Sequence[object]]) -> None:
-    csv.writer(sys.stdout, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+    csv.writer(sys.stdout, lineterminator="\n").writerows(
+        [_escape_formula(cell) for cell in row] for row in rows
+    )
     sys.stdout.flush()
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """A spreadsheet takes text that starts with one of these for a formula."""
     if not isinstance(cell, str):
         return cell

@@ -29,7 +29,7 @@ TARGET: Group = {
         "TASK",
         "A built-in name (see `evolve tasks`), a GPU MODE problem folder, or a KernelBench file.",
     ),
-    "gpu": ("GPU", "auto (the default), cpu, or a card's name such as h100."),
+    "gpu": ("GPU", "auto (the default), cpu, or a GPU's name such as h100."),
     "allow_input_writes": (None, "Let a kernel that writes into its input rank."),
     "no_submission_rules": (None, "Do not hold programs to the leaderboard's rules."),
 }
@@ -53,8 +53,8 @@ BUDGET: Group = {
 }
 RAY: Group = {"ray": ("ADDRESS", "Evaluate on a Ray cluster: auto, or its head's HOST:PORT.")}
 PLACE: Group = {
-    "workers": ("N", "Cards to use at once, or CPU workers. The default is 1, or with --ray all there are."),
-    "devices": ("NUMBERS", "Use these cards, such as 0,1, numbered among those in CUDA_VISIBLE_DEVICES."),
+    "workers": ("N", "GPUs to use at once, or CPU workers. The default is 1, or with --ray all there are."),
+    "devices": ("NUMBERS", "Use these GPUs, such as 0,1, numbered among those in CUDA_VISIBLE_DEVICES."),
     **RAY,
 }
 PROMPTS: Group = {

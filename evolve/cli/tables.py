@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import sqlite3
-import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from ..evaluator.protocol import Json, Status, UsageError
-from ..report.standings import CONFIRMED, RANKED, Standings, caption, dollars, snapshot
+from ..report.standings import Standings, caption, change
 from ..search.archive import Archive
-from ..storage import folders
-from ..storage.records import FAILURES, Candidate, Origin
+from ..storage import folders, reading
+from ..storage.records import FAILURES, Candidate
 from ..storage.store import Store
 from ..support.text import machine_line, microseconds
 from . import layout, terminal
@@ -30,7 +30,7 @@ LEGEND = (
 
 @dataclass(frozen=True)
 class Choice:
-    """Which candidates. Each status or origin may be several, between commas."""
+    """The filters of `show`. Each status or origin may be a comma-separated list."""
 
     statuses: list[str]
     origins: list[str]
@@ -40,28 +40,21 @@ class Choice:
         """By rank, and how many there are without the limit."""
         statuses = _words(self.statuses, "status", (*get_args(Status), "failed", "confirmed"))
         statuses += FAILURES if "failed" in statuses else ()
-        origins = _words(self.origins, "origin", get_args(Origin))
-        confirmed = f"OR status = 'ok' AND id IN ({CONFIRMED})" if "confirmed" in statuses else ""
-        where = f"WHERE (status IN ({_marks(statuses)}) {confirmed}) AND origin IN ({_marks(origins)})"
-        limit = min(self.limit or sys.maxsize, sys.maxsize)
-        chosen = store.select(Candidate, f"{where} {RANKED} LIMIT ?", *statuses, *origins, limit)
-        return chosen, store.value(f"SELECT count(*) FROM candidates {where}", *statuses, *origins)
+        origins = _words(self.origins, "origin", reading.origins(store))
+        return reading.matching(store, statuses, origins, self.limit)
 
 
-def _words(given: list[str], what: str, known: tuple[str, ...]) -> list[str]:
+def _words(given: list[str], what: str, known: Sequence[str]) -> list[str]:
+    spellings = {word.lower(): word for word in known}
     words = [word.strip().lower() for text in given for word in text.split(",")]
-    if unknown := [word for word in words if word not in known]:
+    if unknown := [word for word in words if word not in spellings]:
         raise UsageError(f"There is no {what} {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    return words or list(known)
-
-
-def _marks(values: list[str]) -> str:
-    return ", ".join("?" * len(values))
+    return [spellings[word] for word in words] or list(known)
 
 
 def ranking(archive: Archive, choice: Choice, everything: bool) -> None:
     choice = replace(choice, limit=None if everything else choice.limit or ROWS)
-    with snapshot(archive):
+    with reading.snapshot(archive.store):
         standings, (chosen, total) = Standings(archive), choice.select(archive.store)
         heading, rows = _heading(standings), [_row(standings, candidate) for candidate in chosen]
     terminal.say(heading)
@@ -74,7 +67,7 @@ def ranking(archive: Archive, choice: Choice, everything: bool) -> None:
         terminal.say(LEGEND)
     if total > len(rows):
         terminal.say(
-            f"{len(rows)} of {total:,} are shown: --all gives the rest, and --status failed the failures."
+            f"{len(rows)} of {total:,} are shown: --all gives the rest, --status failed the failures."
         )
 
 
@@ -85,25 +78,22 @@ def _heading(standings: Standings) -> str:
         f"Run: {standings.store.folder}",
         machine_line(machine, brief)
         if machine and brief
-        else f"{standings.task} for the {standings.card}: nothing has been timed yet.",
+        else f"{standings.task} for the {standings.gpu}: nothing has been timed yet.",
         f"Best: {standings.best_line()}.",
         *filter(None, [standings.no_gain]),
         f"Candidates: {counts or 'none'}.",
     ]
     if standings.unevaluated:
         lines.append(f"Not evaluated yet: {standings.unevaluated:,}. `evolve resume` evaluates them.")
-    tokens, cost = standings.spending()
-    if tokens or cost:
-        lines.append(f"Models: {tokens:,} tokens, {'cost unknown' if cost is None else dollars(cost)}.")
+    if usage := standings.model_usage():
+        lines.append(f"Models: {usage}.")
     if len(standings.machines) > 1:
-        lines.append(
-            "Several cards or library versions gave these times, so ranks go by the share of the baseline."
-        )
+        lines.append("Several GPUs or library versions gave these times, so ranks go by speed-up.")
     return "\n".join(lines)
 
 
 def _row(standings: Standings, candidate: Candidate) -> list[str]:
-    standing, behind = standings.standing(candidate), standings.behind(candidate)
+    standing, behind = standings.standing(candidate), change(standings.leader, candidate)
     return [
         str(standings.ranks.get(candidate.id, "")),
         candidate.id,
@@ -116,7 +106,7 @@ def _row(standings: Standings, candidate: Candidate) -> list[str]:
 
 
 def as_json(archive: Archive, choice: Choice) -> None:
-    with snapshot(archive):
+    with reading.snapshot(archive.store):
         chosen, _ = choice.select(archive.store)
         document = run_json(archive, sorted(chosen, key=lambda candidate: candidate.number))
     terminal.say_json(document)
@@ -125,11 +115,14 @@ def as_json(archive: Archive, choice: Choice) -> None:
 def as_csv(archive: Archive, choice: Choice) -> None:
     fields = ("id", "parent", "origin", "status", "time_us", "error_us", "score", "digest", "note", "reason")
     rows: list[list[object]] = [["rank", "standing", "card", *fields, "knobs"]]
-    with snapshot(archive):
+    with reading.snapshot(archive.store):
         standings = Standings(archive)
         for candidate in choice.select(archive.store)[0]:
-            card = standings.card_of(candidate)
-            place = [standings.ranks.get(candidate.id), standings.standing(candidate), card]
+            place = [
+                standings.ranks.get(candidate.id),
+                standings.standing(candidate),
+                standings.gpu_of(candidate),
+            ]
             knobs = json.dumps(candidate.knobs, ensure_ascii=False)
             rows.append([*place, *(getattr(candidate, field) for field in fields), knobs])
     layout.say_csv(rows)
@@ -142,7 +135,7 @@ def runs(runs_dir: Path, as_json: bool) -> None:
     elif not found:
         terminal.say(f"There is no run in {runs_dir}. Start one with `evolve run`, or give --runs-dir.")
     else:
-        titles = ["name", "started", "card", "candidates", "best", "speed-up", "task"]
+        titles = ["name", "started", "GPU", "candidates", "best", "speed-up", "task"]
         terminal.say(layout.table([titles, *map(_run_row, found)], right=(3, 4, 5)))
 
 
@@ -150,8 +143,8 @@ def _summary(folder: Path) -> Json:
     """One run that cannot be read does not hide the others."""
     place = {"name": folder.name, "path": str(folder)}
     try:
-        with contextlib.closing(Store(folder)) as store, snapshot(archive := Archive(store)):
-            standings = Standings(archive)
+        with contextlib.closing(Store(folder)) as store, reading.snapshot(store):
+            standings = Standings(archive := Archive(store))
             return place | {
                 "task": standings.task,
                 "gpu": archive.gpu,

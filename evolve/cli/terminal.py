@@ -57,20 +57,14 @@ class Output(io.FileIO):
 
 
 def set_up() -> None:
-    while (
-        null := os.open(os.devnull, os.O_RDWR)
-    ) <= 2:  # Or a run's files would take a closed stream's place.
+    # Fill any closed standard stream, or a run's file would get its descriptor.
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(null)
     encoding = getattr(sys.stdout, "encoding", None)
+    streams = (io.BufferedWriter(Output(fd, "w", closefd=False)) for fd in (1, 2))
     sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            io.BufferedWriter(Output(fd, "w", closefd=False)),
-            encoding,
-            "backslashreplace",
-            line_buffering=True,
-        )
-        for fd in (1, 2)
+        io.TextIOWrapper(stream, encoding, "backslashreplace", line_buffering=True) for stream in streams
     )
     notices.setFormatter(PlainFormatter())
     log = logging.getLogger("evolve")

@@ -19,14 +19,14 @@ from ..evaluator import text_files
 from .knobs import KNOB_COMMENT, Declarations, Knob, Value, find
 
 MAX_BYTES = 2_000_000
-# Python takes many seconds to parse 2 MB of dense code, so a program past these limits is only text.
+# Python takes many seconds to parse 2 MB of dense code, so a program past these limits is not parsed.
 MAX_LINES = 100_000
 MAX_TOKENS = 30_000
 MAX_WARNINGS = 5
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Parsed:
     declarations: Declarations
     fingerprint: str
     structure: str
@@ -38,7 +38,7 @@ class _TooLong(Exception):
 
 def knobs(source: str) -> dict[str, Knob]:
     """A program that does not parse has none."""
-    return dict(_reading(source).declarations.knobs)
+    return dict(_parse(source).declarations.knobs)
 
 
 def settings(source: str) -> dict[str, Value]:
@@ -47,7 +47,7 @@ def settings(source: str) -> dict[str, Value]:
 
 def knob_warnings(source: str) -> list[str]:
     """The first few lines that look like knobs and cannot be tuned, each with its cause and remedy."""
-    faults = sorted(_reading(source).declarations.faults.items())
+    faults = sorted(_parse(source).declarations.faults.items())
     shown = [f"line {number}: {fault}" for number, fault in faults[:MAX_WARNINGS]]
     if rest := faults[MAX_WARNINGS:]:
         shown.append(f"line {rest[0][0]}: from here on, {len(rest):,} more cannot be tuned.")
@@ -55,8 +55,8 @@ def knob_warnings(source: str) -> list[str]:
 
 
 def with_knobs(source: str, values: Mapping[str, Value]) -> str:
-    declared = _reading(source).declarations
-    lines = source.encode(errors="surrogatepass").splitlines(keepends=True)  # `ast` counts columns in bytes.
+    declared = _parse(source).declarations
+    lines = source.encode().splitlines(keepends=True)  # `ast` counts columns in bytes.
     for name, knob in reversed(declared.knobs.items()):
         if (value := values.get(name, knob.value)) != knob.value:
             quoted = isinstance(value, str) and value.isprintable()
@@ -65,21 +65,21 @@ def with_knobs(source: str, values: Mapping[str, Value]) -> str:
             first, last = old.lineno - 1, (old.end_lineno or old.lineno) - 1
             before, after = lines[first][: old.col_offset], lines[last][old.end_col_offset :]
             lines[first : last + 1] = [before + text.encode() + after]
-    return b"".join(lines).decode(errors="surrogatepass")
+    return b"".join(lines).decode()
 
 
 def digest(source: str) -> str:
-    return hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def fingerprint(source: str) -> str:
-    """The same for two programs that differ only in comments and layout. A knob's choices are no comment."""
-    return _reading(source).fingerprint
+    """The same for two programs that differ only in comments and layout. A knob's choices do count."""
+    return _parse(source).fingerprint
 
 
 def structure(source: str) -> str:
     """The same for two programs that differ only in how their knobs are set."""
-    return _reading(source).structure
+    return _parse(source).structure
 
 
 def read(path: Path, what: str) -> str:
@@ -91,7 +91,7 @@ def decode(file: BinaryIO, what: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _reading(source: str) -> _Reading:
+def _parse(source: str) -> _Parsed:
     """Run folders keep the digests, so what goes into them must not change."""
     declared = Declarations()
     try:
@@ -101,7 +101,7 @@ def _reading(source: str) -> _Reading:
         pieces = [*_outline(tree, set(declared.expressions.values())), repr(declared.written)]
         whole = (piece if isinstance(piece, str) else "".join(map(str, _outline(piece))) for piece in pieces)
         blanked = (piece if isinstance(piece, str) else "''" for piece in pieces)
-        return _Reading(declared, digest("".join(whole)), digest("".join(blanked)))
+        return _Parsed(declared, digest("".join(whole)), digest("".join(blanked)))
     except _TooLong:
         if comment := KNOB_COMMENT.search(source):
             declared.faults[source.count("\n", 0, comment.start()) + 1] = (
@@ -111,7 +111,7 @@ def _reading(source: str) -> _Reading:
     except (ValueError, SyntaxError, tokenize.TokenError, RecursionError, MemoryError):
         pass  # The judge reports a syntax error, with its line.
     text = digest(source + repr(declared.written))
-    return _Reading(declared, text, text)
+    return _Parsed(declared, text, text)
 
 
 def _comments(source: str) -> dict[int, int]:

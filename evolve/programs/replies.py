@@ -1,11 +1,11 @@
-"""A reply as a model writes it, taken apart: its thoughts, its prose, its edits and its code."""
+"""Parses a model's reply into prose, SEARCH/REPLACE edits and fenced code, and drops its reasoning."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 MAX_LINES = 20_000
@@ -21,12 +21,12 @@ THOUGHT = re.compile(
 SEARCH = re.compile(r"\s*<{4,9} ?SEARCH>?\s*$", re.IGNORECASE)
 DIVIDER = re.compile(r"\s*={4,9}\s*$")
 REPLACE = re.compile(r"\s*>{4,9} ?REPLACE(`{3,})?\s*$", re.IGNORECASE)
-TORN = re.compile(r"\s*(<{4,9}( ?[A-Z]+)?|>{4,9} ?[A-Z]+)\s*$")
+STRAY_MARKER = re.compile(r"\s*(<{4,9}( ?[A-Z]+)?|>{4,9} ?[A-Z]+)\s*$")
 OPENING = re.compile(
     r"(?>(?:[^`]*[:.]|[ \t]*+[-*])?[ \t]*+(?P<bar>`{3,}+|~{3,}+))[ \t]*+(?P<label>[^`\s]*+)[^`]*+$"
 )
 IDEA = re.compile(r"^[ \t>#*_`-]*+idea[*_`]*+[ \t]*+(?::|$)[*_` \t]*+", re.IGNORECASE | re.MULTILINE)
-ENTRY = re.compile(r"^[ \t]*+(def custom_kernel\b|custom_kernel *=|class ModelNew\b)", re.MULTILINE)
+ENTRY_POINTS = ("custom_kernel", "ModelNew")  # What a program defines, unless its task names something else.
 DEFINITION = re.compile(r"^(?:(?:def|class) +(\w+)|(\w++) *+(?::[^=\n]*+)?=(?!=))", re.MULTILINE)
 PYTHON_START = re.compile(r'\s*+(import |from \S+ import |def |class |@|"""|#(?![# ])|# EVOLVE|\w+ = )')
 NOT_PYTHON = {"bash", "sh", "shell", "console", "text", "output", "json", "ptx", "c", "cpp", "c++", "cuda"}
@@ -61,11 +61,18 @@ class Parts:
 
 
 def clean(text: str) -> str:
-    """Text that any file, database or compiler takes."""
+    """Removes NULs and replaces lone surrogates, which JSON can carry but files and compilers refuse."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text.replace("\0", ""))
 
 
-def parse(reply: str) -> Parts:
+def entry_point(code: str, names: Sequence[str]) -> str | None:
+    """The first of these names that the code defines, at any indentation."""
+    name = "|".join(map(re.escape, names))
+    found = re.search(rf"^[ \t]*+(?:(?:def|class) ({name})\b|({name}) *=)", code, re.MULTILINE)
+    return found and (found[1] or found[2])
+
+
+def parse(reply: str, entry_points: Sequence[str]) -> Parts:
     lines, parts = _answer(reply).split("\n"), Parts()
     if len(lines) > MAX_LINES:
         raise NoProgram(f"The reply has over {MAX_LINES:,} lines. Send a shorter one.")
@@ -77,7 +84,7 @@ def parse(reply: str) -> Parts:
     if not parts.edits and not parts.fences:
         bare = "\n".join(line for line in lines if not line.startswith("Idea:"))
         closed = bare.count("EVOLVE-BLOCK-START") == bare.count("EVOLVE-BLOCK-END")
-        if closed and PYTHON_START.match(bare) and ENTRY.search(bare):
+        if closed and PYTHON_START.match(bare) and entry_point(bare, entry_points):
             parts.fences.append(Fence("", bare))
     return parts
 
@@ -99,17 +106,17 @@ def idea(reply: str) -> str:
     return line if len(line) <= IDEA_LENGTH else line[: IDEA_LENGTH - 3].rstrip() + "..."
 
 
-def program_among(fences: list[Fence], parent: str) -> str:
+def program_among(fences: list[Fence], parent: str, entry_points: Sequence[str]) -> str:
     """The code that the reply means as its answer, and not a quotation, a draft or a command to run."""
     fences = [f for f in fences if f.code.strip() and not re.search(r"^@@ ", f.code, re.MULTILINE)]
     if not fences:
         raise NoProgram(f"The reply holds no program and no edits. {FORMS}")
-    python = [f.code for f in fences if f.label not in NOT_PYTHON or ENTRY.search(f.code)]
+    python = [f.code for f in fences if f.label not in NOT_PYTHON or entry_point(f.code, entry_points)]
     codes = python or [f.code for f in fences]
     marked = [code for code in codes if "EVOLVE-BLOCK-START" in code]
     if len(marked) == "".join(marked).count("EVOLVE-BLOCK-START") == parent.count("EVOLVE-BLOCK-START") > 1:
         return "\n".join(marked)  # A fence for each block.
-    whole = [code for code in codes if ENTRY.search(code)] or marked or codes
+    whole = [code for code in codes if entry_point(code, entry_points)] or marked or codes
     whole = [code for code in whole if code.strip() not in parent] or whole
     longest = max(map(len, whole))
     chosen = [code for code in whole if 2 * len(code) > longest][-1]
@@ -121,26 +128,26 @@ def defined(code: str) -> set[str]:
 
 
 def _with_earlier_parts(code: str, earlier: list[str]) -> str:
-    """A program may come in instalments: its imports, then a kernel, then the function that launches it."""
+    """A program may come in several fences: its imports, then a kernel, then the function that launches it."""
     if "EVOLVE-BLOCK" in code:
         return code
-    has, uses = _bound(code), set(re.findall(r"\w+", code))
+    has, uses = _bound_names(code), set(re.findall(r"\w+", code))
     for part in reversed(earlier):
-        if (_bound(part) - has) & uses and not defined(part) & has:
+        if (_bound_names(part) - has) & uses and not defined(part) & has:
             code = f"{part}\n\n\n{code}"
-            has |= _bound(part)
+            has |= _bound_names(part)
             uses |= set(re.findall(r"\w+", part))
     return code
 
 
-def _bound(code: str) -> set[str]:
+def _bound_names(code: str) -> set[str]:
     imports = " ".join(re.findall(r"^(?:from \S++ )?import (.*)", code, re.MULTILINE))
     return defined(code) | set(re.findall(r"\w+", imports))
 
 
 @functools.lru_cache(maxsize=1)  # For the idea, and then for the code.
 def _answer(reply: str) -> str:
-    """The reply without its thoughts, whose drafts are no answer. A chat template may have opened them."""
+    """The reply without its <think> text, which may hold drafts. The opening tag may be missing."""
     text = re.sub(r"\r\n?", "\n", clean(reply)).removeprefix("\ufeff")
     kept: list[str] = []
     start, thinking, fenced, editing = 0, False, False, False
@@ -179,11 +186,11 @@ def _scan(lines: Iterator[str], parts: Parts) -> None:
             parts.prose.append(line[: opening.start("bar")])
             _fence(opening, lines, parts)
         else:
-            parts.prose.append(_whole(line))
+            parts.prose.append(_checked(line))
 
 
 def _fence(opening: re.Match[str], lines: Iterator[str], parts: Parts) -> None:
-    bar, margin = opening["bar"], len(opening.string) - len(opening.string.lstrip())
+    bar, indent = opening["bar"], len(opening.string) - len(opening.string.lstrip())
     code: list[str] = []
     edits, nested = len(parts.edits), 0
     for line in lines:
@@ -193,7 +200,7 @@ def _fence(opening: re.Match[str], lines: Iterator[str], parts: Parts) -> None:
             parts.edits.append(edit)
             if closes:
                 break
-        elif text.startswith(bar) and line.index(bar) < margin + 4:
+        elif text.startswith(bar) and line.index(bar) < indent + 4:
             labelled = text.lstrip(bar[0]).isalnum()  # An example inside a docstring.
             if not labelled and not nested:
                 break
@@ -203,7 +210,7 @@ def _fence(opening: re.Match[str], lines: Iterator[str], parts: Parts) -> None:
             code.append(line.rstrip().removesuffix(bar))
             break
         else:
-            code.append(_whole(line))
+            code.append(_checked(line))
     else:
         raise NoProgram("A code fence is never closed, so the reply may be cut short. Send all of it.")
     if len(parts.edits) == edits:
@@ -217,12 +224,12 @@ def _edit(lines: Iterator[str]) -> tuple[Edit, bool]:
         if SEARCH.match(line):
             break
         if end := REPLACE.match(line):
-            return _halves(body), bool(end[1])
+            return _split_edit(body), bool(end[1])
         body.append(line)
     raise NoProgram(f"An edit has no >>>>>>> REPLACE line, so none was applied. {FORMS}")
 
 
-def _halves(body: list[str]) -> Edit:
+def _split_edit(body: list[str]) -> Edit:
     dividers = [i for i, line in enumerate(body) if DIVIDER.match(line)]
     dividers = [i for i in dividers if body[i].strip() == "======="] or dividers
     if len(dividers) == 2 and dividers[1] == len(body) - 1:  # A common slip.
@@ -240,9 +247,9 @@ def _unfenced(lines: list[str]) -> list[str]:
     )
 
 
-def _whole(line: str) -> str:
-    """The marker of an edit that was not seen as one: to pass over it would apply half of the edits."""
-    if TORN.match(line) or REPLACE.match(line) or re.match(r"[^<]*+<{7} SEARCH(?!.*REPLACE)", line):
+def _checked(line: str) -> str:
+    """Refuses an edit marker outside a complete edit, since ignoring it would apply only some edits."""
+    if STRAY_MARKER.match(line) or REPLACE.match(line) or re.match(r"[^<]*+<{7} SEARCH(?!.*REPLACE)", line):
         raise NoProgram(
             f"The line `{line.strip()[:80]}` is not part of a whole edit, so none was applied. {FORMS}"
         )

@@ -74,7 +74,7 @@ function summary(candidate, record) {
       ? "only screened"
       : "not ranked";
   const figures = [
-    figure(`Time on the ${candidate.card ?? run.card}`, candidate.measured, trust),
+    figure(`Time on the ${candidate.gpu ?? run.gpu}`, candidate.measured, trust),
     figure("Rank", candidate.rank && count(candidate.rank), `of ${count(ranked)} correct kernels`),
     figure("Against the best", change(best, candidate), best && link(best.id)),
     figure("Against its parent", change(parent, candidate), parent && link(parent.id)),

@@ -52,7 +52,7 @@ async function draw(id, traces, layout) {
 
 function describe(candidate) {
   const room = innerWidth < 600 ? 26 : 80; // A label must fit on one side of its point.
-  const time = [candidate.measured, candidate.card && `on the ${candidate.card}`, candidate.standing];
+  const time = [candidate.measured, candidate.gpu && `on the ${candidate.gpu}`, candidate.standing];
   const lines = [time.filter(Boolean).join(" "), `${maker(candidate)}: ${candidate.gist}`];
   return [`<b>${label(candidate.id)}</b>`, ...lines.map((line) => label(shorten(line, room)))].join("<br>");
 }
@@ -120,17 +120,17 @@ function drawProgress() {
   const others = run.candidates.filter((candidate) => !fits(candidate) && candidate.standing !== "queued");
   const size = run.candidates.length > MANY ? 3.5 : 6;
 
-  const traces = ORIGINS.map((origin) => {
+  const traces = run.origins.map((origin) => {
     const own = timed.filter((candidate) => candidate.origin === origin && fits(candidate));
     const symbol = origin === "seed" ? "diamond" : "circle";
     const marker = {
-      color: colour(origin),
+      color: colour(originTint(origin)),
       size: origin === "seed" ? 8 : size,
       opacity: 0.7,
       symbol,
       maxdisplayed: MANY,
     };
-    return points(own, x, (candidate) => candidate.time, { name: origin, marker });
+    return points(own, x, (candidate) => candidate.time, { name: label(origin), marker });
   });
   const strips = [fastestSoFar(timed, x), bestSoFar(x), ...offTheScale(others, x)];
   const thinned = traces.some((trace) => trace.x.length > MANY)
@@ -145,7 +145,7 @@ function drawProgress() {
     {
       showlegend: true,
       xaxis: axis(title + thinned, { dtick, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
-      yaxis: axis(label(`µs on the ${run.card}`), { domain: [0, others.length ? 0.86 : 1], ...scale }),
+      yaxis: axis(label(`µs on the ${run.gpu}`), { domain: [0, others.length ? 0.86 : 1], ...scale }),
       yaxis2: axis("", { domain: [0.88, 1], type: "category", showgrid: false, fixedrange: true }),
       ...rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)),
     },
@@ -183,8 +183,8 @@ function bestSoFar(x) {
 /** What has no place on the scale of times goes in rows above it. */
 function offTheScale(candidates, x) {
   const row = (candidate) => (candidate.time ? "slower" : hasFailed(candidate) ? "failed" : "not run");
-  const tint = (candidate) => (candidate.time ? candidate.origin : hasFailed(candidate) ? "bad" : "muted");
-  return [...ORIGINS, "muted", "bad"].map((name) => {
+  const tint = (each) => (each.time ? originTint(each.origin) : hasFailed(each) ? "bad" : "muted");
+  return [...new Set(candidates.map(tint))].map((name) => {
     const marker = { symbol: "line-ns", size: 9, opacity: 0.6, line: { color: colour(name), width: 1.5 } };
     const own = candidates.filter((candidate) => tint(candidate) === name);
     return points(own, x, row, { yaxis: "y2", showlegend: false, marker });
@@ -197,7 +197,7 @@ function drawField() {
   const rows = timed.filter((candidate) => candidate.id === run.best || seeds.includes(candidate));
   const name = (row) => (row.origin === "seed" ? seedName(row) : `best, ${row.id}`);
   const symbol = (row) => (row.origin === "seed" ? "diamond" : "circle");
-  const colours = rows.map((row) => colour(row.id === run.best ? "accent" : "seed"));
+  const colours = rows.map((row) => colour(row.id === run.best ? "accent" : originTint("seed")));
   const fills = rows.map((row, index) => (isConfirmed(row) ? colours[index] : colour("paper")));
   const trace = points(
     rows,

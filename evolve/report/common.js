@@ -1,7 +1,7 @@
 // What the scripts share. Text from a run enters the page only as text nodes, or through `label` in a chart.
 "use strict";
 
-const ORIGINS = ["seed", "tuner", "llm", "agent"];
+const ORIGIN_COLOURS = 8; // `--origin-0` and up, in report.css.
 const $ = (id) => document.getElementById(id);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -72,6 +72,7 @@ const muted = (...text) => element("p", { class: "muted" }, text);
 const link = (id) => element("a", { class: "id", href: `#${id}` }, id);
 const standing = (candidate) =>
   element("span", { class: `standing ${candidate.standing}` }, candidate.standing);
+const originTint = (origin) => `origin-${run.origins.indexOf(origin) % ORIGIN_COLOURS}`;
 const maker = (candidate) => candidate.request?.model ?? candidate.origin;
 const seedName = (seed) => shorten(seed.gist.replace(/\.py(:.*)?$/, ""), 20);
 const hasFailed = (candidate) => run.failures.includes(candidate.standing);

@@ -54,7 +54,7 @@ def _evaluation(evaluation: Evaluation) -> list[str]:
     if evaluation.mode == "sanitize" and result.status == "ok" and not result.warnings:
         findings.append("no memory error")
     if result.host_us:
-        findings.append(f"host time {result.host_us:,.0f} µs")
+        findings.append(f"launching takes {result.host_us:,.0f} µs of CPU time")
     return [
         MODES.get(evaluation.mode, evaluation.mode),
         result.status,

@@ -1,4 +1,4 @@
-"""What a run comes to: its headline, the winner's story, the grid, the failures and each proposer's yield."""
+"""A run's results: the headline, the winner's lineage, the grid, the failures and each proposer's yield."""
 
 from __future__ import annotations
 
@@ -48,22 +48,24 @@ def is_sweep(cases: list[CaseTime]) -> bool:
 
 
 def story(run: History) -> list[Json]:
-    """A step's gain is over the last one that ran. If the two were timed in turn, that counts."""
+    """The steps from seed to winner. Each gain is over the last correct step, from paired timing if any."""
     steps: list[Json] = []
     parent, timed, known = None, None, list[str]()
-    for step in run.line:
+    for step in run.best_lineage:
         used = known
         with contextlib.suppress(UsageError):  # Its own page says that its file is damaged.
             used = [technique.name for technique in features.techniques(run.archive.source(step))]
-        met = [each.result for each in run.evaluations_of[step.id] if timed and each.rival == timed.id]
-        duel = met[-1].comparison if met else None
-        duel = duel if duel and duel.verdict != "rival_failed" else None
+        comparisons = [
+            each.result for each in run.evaluations_of[step.id] if timed and each.rival == timed.id
+        ]
+        paired = comparisons[-1].comparison if comparisons else None
+        paired = paired if paired and paired.verdict != "rival_failed" else None
         steps.append(
             {
                 "candidate": step,
-                "change": -duel.gain if duel else change(timed, step),
-                "error": duel and duel.error,
-                "turned": _turned(parent, step) if parent else [],
+                "change": -paired.gain if paired else change(timed, step),
+                "error": paired and paired.error,
+                "turned": _changed_knobs(parent, step) if parent else [],
                 "added": [name for name in used if name not in known],
                 "dropped": [name for name in known if name not in used],
             }
@@ -72,7 +74,7 @@ def story(run: History) -> list[Json]:
     return steps
 
 
-def _turned(before: Candidate, after: Candidate) -> list[tuple[str, str, str]]:
+def _changed_knobs(before: Candidate, after: Candidate) -> list[tuple[str, str, str]]:
     return [
         (name, repr(before.knobs[name]), repr(value))
         for name, value in after.knobs.items()
@@ -113,7 +115,7 @@ class Yield:
     duplicates: int = 0
     correct: int = 0
     failed: int = 0
-    improved: int = 0  # Faster than the parent, be it by noise.
+    improved: int = 0  # Faster than the parent, even if only by noise.
     bests: int = 0
     saved: float = 0.0  # The share of the time that its new bests took off, compounded.
     seconds: float = 0.0
@@ -124,7 +126,7 @@ class Yield:
 def yields(run: History) -> dict[str, dict[str, Yield]]:
     def operator(candidate: Candidate) -> str:
         request = run.request(candidate)
-        return request.operator if request else "knobs"
+        return request.operator if request else "knobs" if candidate.origin == "tuner" else candidate.origin
 
     return {"proposer": _tally(run, run.maker), "operator": _tally(run, operator)}
 

@@ -76,11 +76,11 @@ function drawLineage() {
   const { nodes, width, height, places, tops } = layOutLineage();
   const line = new Set(lineage(run.byId.get(run.best)));
   const kind = (node) => (node.time ? node.origin : hasFailed(node) ? "failed" : "not timed");
-  const dots = ["not timed", "failed", ...ORIGINS].map((name) => {
+  const dots = ["not timed", "failed", ...run.origins].map((name) => {
     const own = nodes.filter((node) => kind(node) === name);
     const size = own.map((node) => (node.id === run.best ? 15 : line.has(node) || !node.parent ? 11 : 8));
     const symbol = { seed: "diamond", failed: "x", "not timed": "circle-open" }[name] ?? "circle";
-    const tint = colour({ failed: "bad", "not timed": "muted" }[name] ?? name);
+    const tint = colour({ failed: "bad", "not timed": "muted" }[name] ?? originTint(name));
     const marker = { color: tint, size, symbol, opacity: 1, line: { width: name === "not timed" ? 1 : 0 } };
     const names = { mode: "markers+text", textposition: "top center", cliponaxis: false };
     const text = own.map((node) => (node.parent ? "" : label(seedName(node))));
@@ -88,7 +88,7 @@ function drawLineage() {
       own,
       (node) => places.get(node.id).x,
       (node) => places.get(node.id).y,
-      { name, marker, ...(text.some(Boolean) && { text, ...names }) },
+      { name: label(name), marker, ...(text.some(Boolean) && { text, ...names }) },
     );
   });
   const edges = [

@@ -19,6 +19,7 @@ from markupsafe import Markup
 from ..evaluator.protocol import Json, UsageError
 from ..programs import features
 from ..search.archive import Archive
+from ..storage import reading
 from ..storage.records import Candidate
 from . import diffs, evidence, highlight
 from .history import History
@@ -27,7 +28,7 @@ PROGRAM_BYTES, CONVERSATION_BYTES = 5_000_000, 4_000_000  # Packed. Base64 adds 
 COLOURED_LINES = 4_000  # Distinct ones, in about a second. Later ones stay plain.
 COLOURING_SECONDS = 2.0  # Pygments takes a hundred times as long over some lines as over others.
 LONG_PROGRAM = 5_000  # Lines. A longer program is searched for techniques whole, which is then quicker.
-ANY_TECHNIQUE = re.compile("|".join(features.PATTERNS.values()))  # A quick first sieve.
+ANY_TECHNIQUE = re.compile("|".join(features.PATTERNS.values()))  # Rules out most lines quickly.
 
 
 def pack(records: Iterable[object], limit: float = float("inf")) -> Markup:
@@ -109,8 +110,8 @@ def programs(run: History, candidates: Sequence[Candidate]) -> Iterator[Json]:
             try:
                 source, facts = read(candidate.id)
                 record |= {"source": source, **facts}
-                if len(run.line) > 2 and candidate.id == run.line[-1].id:
-                    record["seedDiff"] = diffs.hunks(read(run.line[0].id)[0], source)
+                if len(run.best_lineage) > 2 and candidate.id == run.best_lineage[-1].id:
+                    record["seedDiff"] = diffs.hunks(read(run.best_lineage[0].id)[0], source)
                 if candidate.parent:
                     record["diff"] = diffs.hunks(read(candidate.parent)[0], source)
             except UsageError:
@@ -123,10 +124,9 @@ def conversations(archive: Archive, candidates: Sequence[Candidate]) -> Iterator
     """Prompts repeat the task and whole programs, so each paragraph is sent once."""
     numbers: dict[str, int] = {}
     for candidate in candidates:
-        if candidate.ticket is None:
+        if not (candidate.ticket and (ticket := reading.ticket_of(archive.store, candidate))):
             continue
-        (texts,) = archive.store.rows("SELECT prompt, reply FROM tickets WHERE id = ?", candidate.ticket)
-        prompt, reply = ((text or "").split("\n\n") for text in texts)
+        prompt, reply = ticket.prompt.split("\n\n"), (ticket.reply or "").split("\n\n")
         new = [paragraph for paragraph in dict.fromkeys(prompt + reply) if paragraph not in numbers]
         numbers.update(zip(new, range(len(numbers), len(numbers) + len(new)), strict=True))
         yield {

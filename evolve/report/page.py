@@ -15,6 +15,7 @@ from markupsafe import Markup
 
 from ..evaluator.protocol import Json, UsageError
 from ..search.archive import Archive
+from ..storage import reading
 from ..storage.records import FAILURES, Candidate
 from ..support.text import CONTROL, machine_warnings, microseconds, plain
 from . import findings, knobs, packs
@@ -48,7 +49,9 @@ def render(archive: Archive) -> str:
 
 
 def _packs(run: History) -> dict[str, Markup]:
-    notable = list({each.id: each for each in (*reversed(run.line), *run.seeds, *run.candidates)}.values())
+    notable = list(
+        {each.id: each for each in (*reversed(run.best_lineage), *run.seeds, *run.candidates)}.values()
+    )
     return {
         "overview": packs.pack([_overview(run)]),
         "programs": packs.pack(packs.programs(run, notable), packs.PROGRAM_BYTES),
@@ -62,13 +65,14 @@ def _overview(run: History) -> Json:
     scale = (run.time(run.leader) or 0) / (result.time_us or 1) if run.leader else 1
     return {
         "name": run.name,
-        "card": run.card,
+        "gpu": run.gpu,
         "best": run.leader and run.leader.id,
         "baselineName": run.baseline_name,
         "baseline": result.baseline_us * scale if result.baseline_us else machine and machine.baseline_us,
         "floor": machine and machine.floor_us,
         "peakRate": machine and machine.peak_bytes_per_us and machine.peak_bytes_per_us / 1000,
         "candidates": [_candidate(run, candidate) for candidate in run.candidates],
+        "origins": reading.origins(run.store),
         "failures": FAILURES,
         "gains": [each.candidate for each in run.promotions],
         "end": _moment(run, run.seconds),
@@ -101,7 +105,7 @@ def _candidate(run: History, candidate: Candidate) -> Json:
         "time": scaled and round(scaled, 4),
         "error": candidate.error_us and round(candidate.error_us * scale, 4),
         "measured": microseconds(candidate.time_us, candidate.error_us) if candidate.time_us else None,
-        "card": run.away(candidate),
+        "gpu": run.other_gpu(candidate),
         "remark": run.remark(candidate) or None,
         "gist": findings.gist(caption(candidate)),
         "request": request and request._asdict(),

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ..evaluator.protocol import Machine, Result
 from ..search.archive import Archive
+from ..storage import reading
 from ..storage.records import FAILURES, Candidate
 from ..support.text import best_line, no_gain
-
-RANKED = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a time.
-RANKS = "SELECT id FROM candidates WHERE status = 'ok' ORDER BY score, number"
-CONFIRMED = "SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'"
-VERDICTS = """
-    SELECT candidate, json_extract(result_json, '$.comparison.verdict') FROM evaluations
-    WHERE rival = ? AND status = 'ok' ORDER BY number"""
-TIMINGS = """
-    SELECT candidate, machine FROM evaluations
-    WHERE mode IN ('screen', 'confirm') AND status != 'infra_error' ORDER BY number"""
 
 UNEVALUATED = ("queued", "infra_error")  # Neither right nor wrong yet: `evolve resume` evaluates both.
 COMPILER_ERROR = re.compile(r"\berror(?: #[\w-]{1,12})? {0,8}:")  # As nvcc, NVRTC, ptxas and gcc write it.
@@ -35,28 +24,26 @@ class Standings:
         self.brief = replace(archive.brief, name=self.task) if self.store.get("brief") else None
         self.baseline_name = self.brief.baseline_name if self.brief else "the baseline"
         self.machine, self.leader = archive.machine, archive.leader()
-        self.card = self.machine.name if self.machine else archive.gpu.upper()
+        self.gpu = self.machine.name if self.machine else archive.gpu.upper()
         self.result = archive.result(self.leader) if self.leader else Result("queued")
-        rows = self.store.rows
-        self.counts = archive.counts()
+        self.counts, self.spent = archive.counts(), reading.spending(self.store)
         self.failed = sum(self.counts.get(status, 0) for status in FAILURES)
         self.unevaluated = sum(self.counts.get(status, 0) for status in UNEVALUATED)
-        self.ranks = {id: rank for rank, (id,) in enumerate(rows(RANKS), 1)}
+        self.ranks = reading.ranks(self.store)
         self.no_gain = no_gain(self.result, self.baseline_name, archive.gpu)
-        self.machines = {
-            n: machine for (n,) in rows("SELECT number FROM machines") if (machine := archive.calibration(n))
-        }
-        self.verdicts: dict[str, str] = dict(rows(VERDICTS, self.leader and self.leader.id))
-        self.confirmed = {id for (id,) in rows(CONFIRMED)}
-        self._timed_on: dict[str, int] = dict(rows(TIMINGS)) if len(self.machines) > 1 else {}
+        self.machines = {n: m for n in reading.machine_numbers(self.store) if (m := archive.calibration(n))}
+        self._timed_on = reading.timing_machines(self.store) if len(self.machines) > 1 else {}
+        passed = [each for each in reading.confirmations(self.store) if each.status == "ok"]
+        self.confirmed = {each.candidate for each in passed}
+        self._against_best = {e.candidate: e for e in passed if self.leader and e.rival == self.leader.id}
 
     def timed_on(self, candidate: Candidate) -> Machine | None:
         if candidate.time_us is None:
             return None
         return self.machines.get(self._timed_on.get(candidate.id, 0), self.machine)
 
-    def card_of(self, candidate: Candidate) -> str | None:
-        """The card that gave its time. Where the run has had several of one name, with a number."""
+    def gpu_of(self, candidate: Candidate) -> str | None:
+        """The name of the GPU that timed it, with a number if the run has used several of that name."""
         machine = self.timed_on(candidate)
         return self.title(machine) if machine else None
 
@@ -64,9 +51,9 @@ class Standings:
         alike = [other for other in self.machines.values() if other.name == machine.name]
         return f"{machine.name} #{alike.index(machine) + 1}" if len(alike) > 1 else machine.name
 
-    def away(self, candidate: Candidate) -> str | None:
-        """`card_of`, unless that is the home card."""
-        return None if self.timed_on(candidate) is self.machine else self.card_of(candidate)
+    def other_gpu(self, candidate: Candidate) -> str | None:
+        """The name of the GPU that timed it, unless that is the run's main GPU."""
+        return None if self.timed_on(candidate) is self.machine else self.gpu_of(candidate)
 
     def standing(self, candidate: Candidate) -> str:
         """`best`, `confirmed` or `screened` for a correct kernel, and its status for any other."""
@@ -76,28 +63,24 @@ class Standings:
             return "best"
         return "confirmed" if candidate.id in self.confirmed else "screened"
 
-    def behind(self, candidate: Candidate) -> float | None:
-        """How much longer than the best it takes, as a share."""
-        return change(self.leader, candidate)
-
     def remark(self, candidate: Candidate) -> str:
-        """What a reader must know to weigh its time."""
-        card, verdict = self.away(candidate), self.verdicts.get(candidate.id)
-        remarks = [f"on the {card}"] if card else []
-        if verdict and (self.behind(candidate) or 0) < 0:
-            remarks.append(f"beside the best: {verdict.replace('_', ' ')}")
+        """Says if another GPU timed it, or why it is not the best although its time is lower."""
+        remarks = [f"on the {gpu}"] if (gpu := self.other_gpu(candidate)) else []
+        paired = self._against_best.get(candidate.id)
+        if paired and paired.result.comparison and (change(self.leader, candidate) or 0) < 0:
+            remarks.append(f"beside the best: {paired.result.comparison.verdict.replace('_', ' ')}")
         return f"({'; '.join(remarks)}) " if remarks else ""
 
-    def spending(self) -> tuple[int, float | None]:
-        """The tokens and the dollars that count against the run's limits. An unknown cost is None."""
-        _, tokens, cost, *_ = self.store.get("spending", [0, 0, None])
-        return tokens, cost
+    def model_usage(self) -> str:
+        tokens, cost = self.spent.tokens, self.spent.cost
+        price = "cost unknown" if cost is None else dollars(cost)
+        return f"{tokens:,} tokens, {price}" if tokens or cost else ""
 
     def best_line(self) -> str:
         leader = self.leader
         if not (leader and leader.time_us and (machine := self.timed_on(leader))):
             return "none confirmed yet"
-        where = f" on the {card}" if (card := self.away(leader)) else ""
+        where = f" on the {gpu}" if (gpu := self.other_gpu(leader)) else ""
         return best_line(leader.id, self.result, self.baseline_name, machine.floor_us, where)
 
 
@@ -109,7 +92,7 @@ def caption(candidate: Candidate) -> str:
 
 
 def cause(candidate: Candidate) -> str:
-    """Its reason. Of a build's log, the line with the error, which a cut from the start would lose."""
+    """Why it failed. For a compiler's log, only the line with the error."""
     reason = candidate.reason or ""
     if candidate.status != "compile_error":
         return reason
@@ -127,17 +110,7 @@ def dollars(cost: float) -> str:
 
 
 def change(before: Candidate | None, after: Candidate) -> float | None:
-    """In time, as a share: negative is faster. It goes by scores, which hold from one card to another."""
+    """The relative change in time: negative is faster. It uses scores, which compare across GPUs."""
     if before and before.status == after.status == "ok" and before.score and after.score:
         return after.score / before.score - 1
     return None
-
-
-@contextlib.contextmanager
-def snapshot(archive: Archive) -> Iterator[None]:
-    """The archive stands still meanwhile. A search waits for it, so do nothing in here but read."""
-    archive.store.execute("BEGIN")
-    try:
-        yield
-    finally:
-        archive.store.execute("ROLLBACK")

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from . import stored
 from .records import Candidate, Evaluation, Ticket
 from .store import Store
 
@@ -59,7 +60,9 @@ def ranks(store: Store) -> dict[str, int]:
 
 
 def origins(store: Store) -> list[str]:
-    return [origin for (origin,) in store.rows("SELECT DISTINCT origin FROM candidates")]
+    """The built-in origins, then any others in this run, in the order in which they first appear."""
+    rows = store.rows("SELECT origin FROM candidates GROUP BY origin ORDER BY min(number)")
+    return list(dict.fromkeys(["seed", "tuner", "llm", "agent", *(origin for (origin,) in rows)]))
 
 
 def best_seed(store: Store) -> Candidate | None:
@@ -110,6 +113,10 @@ def ticket_of(store: Store, candidate: Candidate) -> Ticket | None:
 def requests(store: Store) -> dict[str, Request]:
     rows = store.rows("SELECT id, operator, model, input_tokens + output_tokens, cost, others FROM tickets")
     return {id: Request(*rest) for id, *rest in rows}
+
+
+def spending(store: Store) -> stored.Spending:
+    return stored.Spending.load(store.get("spending", ()), stored.Spending)
 
 
 def assembly(store: Store, candidate: Candidate) -> list[dict[str, str]]:

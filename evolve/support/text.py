@@ -8,7 +8,7 @@ import re
 from ..evaluator.judge import stats
 from ..evaluator.protocol import Brief, Machine, Result
 
-# What a terminal would obey, and what reorders the text round it. Tab and newline are neither.
+# Control codes other than tab and newline, bidirectional overrides, and a file name's undecodable bytes.
 CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -48,7 +48,7 @@ def floor_gap(time_us: float, floor_us: float) -> str:
 
 
 def no_gain(result: Result, baseline_name: str, gpu: str) -> str | None:
-    """By the rule that a challenger is held to, with the baseline taken to be as noisy as the kernel."""
+    """Uses the same margin as promotion, and assumes that the baseline is as noisy as the kernel."""
     if not (result.score and result.time_us):
         return None
     noise = (stats.CPU if gpu == "cpu" else stats.GPU).margin + 2 * (result.error_us or 0) / result.time_us

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import ROOT, evolve, saved, start
+from driving import ROOT, saved, start
 from endpoint import Endpoint, Raw
+from in_process import evolve
 
 OFF = {"EVOLVE_SANDBOX_OFF": "landlock"}
 RUN = "run --task vectorsum --gpu cpu "

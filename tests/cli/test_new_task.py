@@ -8,19 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from driving import ROOT, evolve, saved, shown
+from driving import ROOT, saved
+from in_process import evolve
 
 from evolve.evaluator import formats
 
 GUIDE = (ROOT / "docs/own-task.md").read_text(encoding="utf-8")
 CPU = "--gpu", "cpu"
-
-
-@pytest.fixture(autouse=True)
-def as_a_new_user(tmp_path, monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "EVOLVE_MODEL"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.chdir(tmp_path)
 
 
 def blocks(language):
@@ -65,7 +59,8 @@ def test_the_guide_with_a_kernelbench_file():
     problem, solution = (block.replace("1024", "256") for block in blocks("python"))
     saved("gate.py", problem), saved("mine.py", solution)
     follow(blocks("sh")[1])
-    assert [candidate["status"] for candidate in shown()["candidates"]] == ["ok", "ok"]  # Eager and compiled.
+    candidates = json.loads(evolve("show", "--json"))["candidates"]
+    assert [candidate["status"] for candidate in candidates] == ["ok", "ok"]  # Eager and compiled.
     assert "signed" in refused(solution.replace("mul_(x)", "mul_(x.abs())"), "gate.py")
 
     original, models = runpy.run_path("gate.py"), []

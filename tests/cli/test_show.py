@@ -12,23 +12,14 @@ from pathlib import Path
 import pytest
 import synthetic
 from driving import ROOT, on_terminal
+from in_process import evolve
 from synthetic import FORMULA, HOSTILE
 
-from evolve.cli import COMMANDS
+from evolve.cli import COMMANDS, layout
 from evolve.evaluator import device
 from evolve.evaluator.protocol import Machine
 from evolve.search.archive import Archive
 from evolve.storage.store import Store
-
-EVOLVE = [sys.executable, "-m", "evolve"]
-
-
-def evolve(*arguments, status=0, before=(), **options):
-    done = subprocess.run(
-        [*before, *EVOLVE, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, **options
-    )
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-    return done.stderr if status else done.stdout
 
 
 def row(table, candidate):
@@ -91,6 +82,32 @@ def test_the_table_gives_the_compilers_error_the_spending_and_what_still_waits(t
     assert row(table, named["tile"]).endswith('cuda.cu(41): error: identifier "tile" is undefined')
     tokens, cost = archive.store.rows("SELECT sum(input_tokens + output_tokens), sum(cost) FROM tickets")[0]
     assert "Not evaluated yet: 8." in table and f"Models: {tokens} tokens, ${cost:.4f}." in table
+
+
+def test_the_origin_of_a_new_proposer_can_be_shown_and_chosen(tmp_path):
+    archive, named = synthetic.small(folder := tmp_path / "run")
+    child = synthetic.screen(archive, archive.add("N = 1", "Annealer", "cooler", named["seed"]), 99)
+    table = evolve("show", folder, "--origin", "annealer")
+    assert row(table, child).split()[-2:] == ["Annealer", "cooler"] and named["seed"].id not in table
+    assert child.id in evolve("show", folder) and child.id in evolve("show", folder, "--csv")
+    assert "llm, agent, Annealer." in evolve("show", folder, "--origin", "other", status=2)
+
+
+def test_a_table_aligns_wide_letters_and_keeps_each_row_on_one_line():
+    rows = [["[b]名前", "1", "one\ntwo :smile:"], ["", "100", "x" * 300]]
+    assert layout.table(rows, right=(1,), cut=False).split("\n") == [
+        "[b]名前    1  one two :smile:",
+        "         100  " + "x" * 300,
+    ]
+    assert layout.table(rows).endswith("  " + "x" * 199 + "…")
+
+
+def test_a_terminal_gets_rows_that_fit_and_no_colour_on_a_huge_source(tmp_path):
+    archive, named = synthetic.small(folder := tmp_path / "run")
+    hostile = row(on_terminal("show", folder, COLUMNS="120").replace("\r", ""), named["hostile"])
+    assert len(hostile) == 120 and hostile.endswith("…")
+    huge = archive.add("import os\n" + f"# {'x' * 100}\n" * 1000, "tuner", "", named["seed"])
+    assert "\x1b" not in on_terminal("show", folder, "--id", huge.id)
 
 
 def test_a_rejected_kernel_does_not_rank_by_its_time(tmp_path):
@@ -156,7 +173,7 @@ def test_diff_is_against_the_parent_or_another(small):
         ("show --csv --json", "--csv and --json do not go together"),
         ("show --id {best} --status ok", "--id and --status do not go together"),
         ("show --id {mute} --ptx", "gave no program"),
-        ("show --id {lucky} --sass", "on a machine with the run's card (mock)"),
+        ("show --id {lucky} --sass", "on a machine with the run's GPU (mock)"),
         ("diff --id {seed}", "has no parent. Choose another with --against"),
         ("diff --id {mute}", "gave no program"),
         ("report -o {folder}/archive.sqlite", "one of the run's own files"),
@@ -205,7 +222,7 @@ def test_ptx_and_sass_of_a_confirmed_kernel(tmp_path):
 
 
 @pytest.mark.gpu
-def test_sass_of_an_unconfirmed_kernel_comes_from_the_card(tmp_path):
+def test_sass_of_an_unconfirmed_kernel_comes_from_the_gpu(tmp_path):
     archive = synthetic.empty(tmp_path / "run", machine=None, gpu=device.cards()[0].short_name)
     seed = archive.add((ROOT / "seeds/vectorsum/triton_atomic.py").read_text(), "seed", "seed.py")
     assert "LDG" in evolve("show", tmp_path / "run", "--sass", "--id", seed.id)
@@ -220,7 +237,7 @@ def test_a_cpu_run_says_so(tmp_path):
     assert "for the CPU, so they have no PTX" in evolve("show", tmp_path / "run", "--ptx", status=2)
 
 
-def test_a_time_from_an_earlier_card_names_it(tmp_path):
+def test_a_time_from_an_earlier_gpu_names_it(tmp_path):
     archive, named = synthetic.small(tmp_path / "run")
     archive.move_to(
         replace(synthetic.CARD, name="Other GPU", baseline_us=50.0, floor_us=40.0), synthetic.BRIEF
@@ -231,7 +248,7 @@ def test_a_time_from_an_earlier_card_names_it(tmp_path):
     assert "8.0% above the floor" in table and "81.00 ± 0.08 µs on the Mock GPU" in table
 
 
-def test_cards_of_one_name_are_told_apart_and_ranked_by_their_own_baselines(tmp_path):
+def test_gpus_of_one_name_are_told_apart_and_ranked_by_their_own_baselines(tmp_path):
     archive, named = synthetic.small(tmp_path / "run")
     twin = replace(synthetic.CARD, uuid="1", baseline_us=50.0)
     archive.record(named["queued"], "screen", synthetic.timed(45, baseline_us=50.0, machine=twin))
@@ -256,7 +273,7 @@ def test_a_users_task_is_shown_by_its_name_and_none_of_its_code_runs(tmp_path):
     assert "<h1>my_attention on" in (tmp_path / "report.html").read_text() and not trace.exists()
 
 
-def test_a_run_that_waits_for_its_card(tmp_path):
+def test_a_run_that_waits_for_its_gpu(tmp_path):
     place = ("--runs-dir", tmp_path)
     evolve("run", "--task", "vectorsum", "--gpu", "h100", "--queue-only", "--name", "waiting", *place)
     assert "vectorsum for the H100: nothing has been timed yet" in evolve("show", *place)
@@ -285,12 +302,17 @@ def test_a_read_only_folder(tmp_path):
     _, named = synthetic.small(folder := tmp_path / "run")
     # Root may write anywhere, unless it gives that right up.
     before = ["setpriv", "--bounding-set", "-dac_override"] if os.geteuid() == 0 else []
+
+    def evolve(*arguments):
+        command = [*before, sys.executable, "-m", "evolve", *arguments]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
     subprocess.run(["chmod", "-R", "a-w", folder], check=True)
     try:
         assert subprocess.run([*before, "touch", folder / "new"], capture_output=True).returncode
         for arguments in (("show",), ("show", "--id", named["best"].id), ("diff",)):
-            assert named["best"].id in evolve(*arguments, folder, before=before)
-        assert "Wrote" in evolve("report", folder, "-o", tmp_path / "report.html", before=before)
+            assert named["best"].id in evolve(*arguments, folder)
+        assert "Wrote" in evolve("report", folder, "-o", tmp_path / "report.html")
     finally:
         subprocess.run(["chmod", "-R", "u+w", folder], check=True)
 
@@ -307,7 +329,9 @@ def test_a_run_that_is_being_written_is_seen_at_one_instant(tmp_path):
 
     (writer := threading.Thread(target=write)).start()
     try:
-        documents = [json.loads(evolve("show", folder, "--json")) for _ in range(3)]
+        documents = [json.loads(evolve("show", folder, "--json"))]
+        while writer.is_alive() and len(documents[-1]["candidates"]) < len(documents[0]["candidates"]) + 10:
+            documents.append(json.loads(evolve("show", folder, "--json")))
         evolve("report", folder, "-o", tmp_path / "report.html")
     finally:
         stop.set()

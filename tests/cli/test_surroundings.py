@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import ROOT, SUM, evolve, saved, shown, start
+from driving import ROOT, SUM, saved, shown, start
+from in_process import evolve
 
 from evolve import Run, UsageError
 
@@ -54,8 +55,9 @@ def test_lost_progress_lines_end_nothing_but_a_lost_answer_is_an_error():
     assert done.returncode == 2 and "Standard output: No space left on device. Free some" in done.stderr
 
 
-def test_a_tilde_is_the_home_folder_in_every_path(tmp_path):
+def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
     (home / "seed.py").write_text(SUM)
     (home / "c.toml").write_text('task = "vectorsum"\ngpu = "cpu"\nname = "r"')
     (home / "reply.md").write_text(f"```python\n{SUM.replace('sum()', 'sum(0)')}```")
@@ -65,7 +67,7 @@ def test_a_tilde_is_the_home_folder_in_every_path(tmp_path):
         "tell --queue-only --runs-dir=~/runs --ticket t1 --reply=~/reply.md",
         "report --runs-dir=~/runs --output=~/report.html",
     ):
-        evolve(*command.split(), HOME=str(home))
+        evolve(*command.split())
     assert (home / "report.html").exists() and list(Path().iterdir()) == [Path("home")]
 
 

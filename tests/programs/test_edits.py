@@ -407,3 +407,12 @@ def test_an_edit_lands_whatever_its_shift_and_its_line_ends(depths, data, line_e
     reply = edit(search, search.replace("= 0", "= 1")).replace("\n", line_end)
     child = apply_reply("\n".join(lines), reply).split("\n")
     assert [line.rstrip() for line in child] == [x.replace("= 0", "= 1") if x in old else x for x in lines]
+
+
+def test_a_task_can_name_its_own_entry_point():
+    parent, child = (f"def swiglu(a, b):\n    return {body}\n" for body in ("a * b", "b * a"))
+    usage = fence("for size in (1, 16, 256, 4096):\n    print(size, swiglu(make(size), make(size)))\n")
+    for reply in (child, fence(child) + usage):
+        assert apply_reply(parent, reply, entry_points=["swiglu"]) == child
+    with pytest.raises(NoProgram, match="no `swiglu`"):
+        apply_reply(parent, fence("x = 1\n"), entry_points=["swiglu"])

@@ -52,8 +52,13 @@ def test_the_digests_of_a_program_with_knobs_are_those_in_released_run_folders()
 
 @pytest.mark.parametrize(
     "data",
-    [b"a\r\nb\r", codecs.BOM_UTF8 + b"a\nb\n", "a\r\nb\r\n".encode("utf-16")],
-    ids=["crlf", "bom", "utf-16"],
+    [
+        b"a\r\nb\r",
+        codecs.BOM_UTF8 + b"a\nb\n",
+        "a\r\nb\r\n".encode("utf-16"),
+        "\ufeffa\nb\n".encode("utf-16-be"),
+    ],
+    ids=["crlf", "bom", "utf-16", "utf-16-be"],
 )
 def test_a_file_is_read_however_it_was_saved(tmp_path, data):
     (tmp_path / "f").write_bytes(data)
@@ -61,7 +66,13 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
 
 
 @pytest.mark.parametrize(
-    ("data", "words"), [(b"\xb5s", "UTF-8"), (b" " * 2_000_001, "over")], ids=["latin", "big"]
+    ("data", "words"),
+    [
+        (b"a\n\xb5s", "line 2: this is not UTF-8"),
+        (b"\xff\xfe\x00\xd8a\x00", "not UTF-8"),
+        (b" " * 2_000_001, "over"),
+    ],
+    ids=["latin", "lone surrogate", "big"],
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, data, words):
     (tmp_path / "f").write_bytes(data)

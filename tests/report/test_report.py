@@ -456,7 +456,7 @@ def test_a_long_run_drops_the_least_notable_and_fits_a_phone(opened, tmp_path, m
     with opened(archive, viewport={"width": 375, "height": 700}, color_scheme="dark") as page:
         draw_all(page)
         assert len(plotted(page, "#progress-chart")) == 450
-        assert {step.id for step in run.line} < plotted(page, "#lineage-chart") and "of 450" in words(
+        assert {step.id for step in run.best_lineage} < plotted(page, "#lineage-chart") and "of 450" in words(
             page, "#lineage-note"
         )
         assert hidden_sideways(page) == []
@@ -480,9 +480,12 @@ def test_a_long_run_drops_the_least_notable_and_fits_a_phone(opened, tmp_path, m
 
 @pytest.fixture(scope="module")
 def altered(opened, tmp_path_factory):
-    """The small run's page, once a program is lost and an earlier candidate is confirmed as the best."""
+    """The small run's page, with a lost program, an earlier candidate as the best, and two new origins."""
     archive, named = synthetic.small(tmp_path_factory.mktemp("runs") / "altered")
     synthetic.confirm(archive, named["lucky"], 79)
+    for origin, time_us in (("annealer", 85), ("<b>paper</b>", 86)):
+        child = archive.add(f"N = {time_us}", origin, "", named["seed"])
+        named[origin] = synthetic.screen(archive, child, time_us)
     archive.store.path(named["tuned"].digest).unlink()
     with opened(archive, f"#{named['tuned'].id}") as page:
         yield page, named
@@ -498,10 +501,29 @@ def test_a_missing_program_costs_only_its_own_source(altered):
 
 def test_a_gain_is_dated_by_its_finding_not_its_confirmation(altered):
     with shared(altered[0]) as page:
-        assert "Found at evaluation 4 of 6" in words(page, "#headline")
+        assert "Found at evaluation 4 of 8" in words(page, "#headline")
         page.wait_for_selector("#progress-chart[data-drawn]")
         line = "(chart) => chart.data.find((trace) => trace.name === 'confirmed best').x"
-        assert page.locator("#progress-chart").evaluate(line) == [1, 2, 3, 4, 6]
+        assert page.locator("#progress-chart").evaluate(line) == [1, 2, 3, 4, 8]
+
+
+def test_each_new_origin_gets_its_own_colour_legend_and_yield(altered):
+    page, named = altered
+    colours = "(chart) => chart.data.filter((t) => t.marker).map((t) => [t.customdata, t.marker.color])"
+    with shared(page):
+        for chart in ("#progress-chart", "#lineage-chart"):
+            page.locator(chart).scroll_into_view_if_needed()
+            page.wait_for_selector(f"{chart}[data-drawn]")
+            assert {"annealer", "<b>paper</b>"} <= set(
+                page.locator(f"{chart} .legendtext").all_text_contents()
+            )
+            drawn = {id: colour for ids, colour in page.locator(chart).evaluate(colours) for id in ids or ()}
+            used = {drawn[named[name].id] for name in ("seed", "close", "best", "annealer", "<b>paper</b>")}
+            assert len(used) == 5 and all(used)
+        assert words(page, "#proposers").count("annealer 1 0 0 100% 1") == 2  # As a proposer and an operator.
+        page.select_option("#origin", "annealer")
+        expect(page.locator("#list .id")).to_have_text([named["annealer"].id])
+        page.select_option("#origin", "")
 
 
 def test_a_winner_that_failed_later_is_no_gain(tmp_path):
