@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from ..support.files import user_path
 from ..support.text import microseconds
 from . import options, terminal
 from .options import MODELS, PROMPTS, RAY, RUNS, AsJson, RunName, RunsDir
@@ -34,7 +35,9 @@ def ask(name: RunName = None, as_json: AsJson = False, runs_dir: RunsDir = RUNS,
 @options.taking(RAY)
 def tell(
     ticket: Annotated[str, Option(metavar="T", help="The ticket that `ask` gave.")],
-    reply: Annotated[Path, Option(metavar="FILE", help="The reply to its prompt, or - for standard input.")],
+    reply: Annotated[
+        Path, Option(metavar="FILE", parser=user_path, help="The reply, or - for standard input.")
+    ],
     name: RunName = None,
     queue_only: Annotated[bool, Option("--queue-only", help="Leave it for `resume` to evaluate.")] = False,
     as_json: AsJson = False,

@@ -25,10 +25,7 @@ RUNS = Path("runs")
 # Name: the placeholder, and the help. A placeholder that ends in ... can be repeated, and None is a switch.
 Group = dict[str, tuple[str | None, str]]
 TARGET: Group = {
-    "task": (
-        "TASK",
-        "A built-in name (see `evolve tasks`), a GPU MODE problem folder, or a KernelBench file.",
-    ),
+    "task": ("TASK", "A name from `evolve tasks`, a GPU MODE problem folder, or a KernelBench file."),
     "gpu": ("GPU", "auto (the default), cpu, or a GPU's name such as h100."),
     "allow_input_writes": (None, "Let a kernel that writes into its input rank."),
     "no_submission_rules": (None, "Do not hold programs to the leaderboard's rules."),
@@ -46,10 +43,7 @@ BUDGET: Group = {
     "iterations": ("N", "Proposals to make, failures included. 0 evaluates only what is queued."),
     "target": ("US", "Stop once a kernel is confirmed at this many µs or fewer."),
     "patience": ("N", "Stop after so many proposals without a gain."),
-    "proposers": (
-        "NAMES",
-        "llm, tuner or llm,tuner. The default is both, or the tuner where no model is set up.",
-    ),
+    "proposers": ("NAMES", "Such as llm, tuner or llm,tuner. The default is both, or tuner with no model."),
 }
 RAY: Group = {"ray": ("ADDRESS", "Evaluate on a Ray cluster: auto, or its head's HOST:PORT.")}
 PLACE: Group = {
@@ -62,10 +56,7 @@ PROMPTS: Group = {
     "prompts": ("DIR", "A folder of templates that override the built-in ones."),
 }
 MODELS: Group = {
-    "model": (
-        "MODEL...",
-        "The model, or EVOLVE_MODEL. Give several, as a,b, and the most useful is asked most.",
-    ),
+    "model": ("MODEL...", "The model, or EVOLVE_MODEL. Of several, as a,b, the most useful is asked most."),
     "base_url": ("URL", "An OpenAI-compatible endpoint, or OPENAI_BASE_URL. The key is OPENAI_API_KEY."),
     "max_tokens_total": ("N", "Stop once the run has used so many tokens. The default is 2,000,000."),
     "max_cost": ("DOLLARS", "Stop once the run has cost so much."),

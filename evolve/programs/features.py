@@ -1,4 +1,4 @@
-"""What kind of kernel a program is, by patterns in its source. This sorts and describes; it never judges."""
+"""What kind of kernel a program is, by patterns in its source. This never affects a verdict."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..evaluator.protocol import Result
 from .program import MAX_LINES
 
-MAX_CHARACTERS = 200_000  # Every pattern reads all of these.
+MAX_CHARACTERS = 200_000  # Only the start of a longer program is searched.
 AXES = ("language", "launches", "strategy", "loads", "registers")
 PATTERNS = {
     "Triton": r"@(triton|gluon)\.jit|@jit\b",
@@ -42,7 +42,7 @@ PATTERNS = {
     "CUDA graphs": r"CUDAGraph|cuGraph",
     "OpenMP": r"#pragma omp",
 }
-COMMENT = re.compile(r"(?<!\S)(?:#(?![a-z])|//).*")  # `#pragma` and `#include` are no comments.
+COMMENT = re.compile(r"(?<!\S)(?:#(?![a-z])|//).*")  # `#pragma` and `#include` are not comments.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ def _techniques(source: str) -> list[Technique]:
 
 
 def language(source: str) -> str:
-    return _language({technique.name for technique in techniques(source)})
+    used = {technique.name for technique in techniques(source)}
+    return next((name for name in ("CUDA", "Triton", "C") if name in used), "PyTorch")
 
 
 def cell(source: str, result: Result) -> str:
@@ -75,14 +76,10 @@ def cell(source: str, result: Result) -> str:
     strategies = {"persistent grid": "persistent", "polling": "polling", "atomics": "atomic"}
     loads = {"asynchronous copies": "async", "evict-first loads": "evict-first"}
     words = (
-        _language(used),
+        language(source),
         "3+" if launches > 2 else str(launches),
         next((word for name, word in strategies.items() if name in used), "staged"),
         next((word for name, word in loads.items() if name in used), "cached"),
         next((f"≤{limit}" for limit in (32, 64, 128) if registers <= limit), ">128"),
     )
     return " ".join(words)
-
-
-def _language(used: set[str]) -> str:
-    return next((name for name in ("CUDA", "Triton", "C") if name in used), "PyTorch")

@@ -26,7 +26,7 @@ MAX_WARNINGS = 5
 
 
 @dataclass(frozen=True)
-class _Parsed:
+class _Reading:
     declarations: Declarations
     fingerprint: str
     structure: str
@@ -38,7 +38,7 @@ class _TooLong(Exception):
 
 def knobs(source: str) -> dict[str, Knob]:
     """A program that does not parse has none."""
-    return dict(_parse(source).declarations.knobs)
+    return dict(_reading(source).declarations.knobs)
 
 
 def settings(source: str) -> dict[str, Value]:
@@ -47,7 +47,7 @@ def settings(source: str) -> dict[str, Value]:
 
 def knob_warnings(source: str) -> list[str]:
     """The first few lines that look like knobs and cannot be tuned, each with its cause and remedy."""
-    faults = sorted(_parse(source).declarations.faults.items())
+    faults = sorted(_reading(source).declarations.faults.items())
     shown = [f"line {number}: {fault}" for number, fault in faults[:MAX_WARNINGS]]
     if rest := faults[MAX_WARNINGS:]:
         shown.append(f"line {rest[0][0]}: from here on, {len(rest):,} more cannot be tuned.")
@@ -55,7 +55,7 @@ def knob_warnings(source: str) -> list[str]:
 
 
 def with_knobs(source: str, values: Mapping[str, Value]) -> str:
-    declared = _parse(source).declarations
+    declared = _reading(source).declarations
     lines = source.encode().splitlines(keepends=True)  # `ast` counts columns in bytes.
     for name, knob in reversed(declared.knobs.items()):
         if (value := values.get(name, knob.value)) != knob.value:
@@ -74,12 +74,12 @@ def digest(source: str) -> str:
 
 def fingerprint(source: str) -> str:
     """The same for two programs that differ only in comments and layout. A knob's choices do count."""
-    return _parse(source).fingerprint
+    return _reading(source).fingerprint
 
 
 def structure(source: str) -> str:
     """The same for two programs that differ only in how their knobs are set."""
-    return _parse(source).structure
+    return _reading(source).structure
 
 
 def read(path: Path, what: str) -> str:
@@ -91,7 +91,7 @@ def decode(file: BinaryIO, what: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _parse(source: str) -> _Parsed:
+def _reading(source: str) -> _Reading:
     """Run folders keep the digests, so what goes into them must not change."""
     declared = Declarations()
     try:
@@ -101,7 +101,7 @@ def _parse(source: str) -> _Parsed:
         pieces = [*_outline(tree, set(declared.expressions.values())), repr(declared.written)]
         whole = (piece if isinstance(piece, str) else "".join(map(str, _outline(piece))) for piece in pieces)
         blanked = (piece if isinstance(piece, str) else "''" for piece in pieces)
-        return _Parsed(declared, digest("".join(whole)), digest("".join(blanked)))
+        return _Reading(declared, digest("".join(whole)), digest("".join(blanked)))
     except _TooLong:
         if comment := KNOB_COMMENT.search(source):
             declared.faults[source.count("\n", 0, comment.start()) + 1] = (
@@ -111,7 +111,7 @@ def _parse(source: str) -> _Parsed:
     except (ValueError, SyntaxError, tokenize.TokenError, RecursionError, MemoryError):
         pass  # The judge reports a syntax error, with its line.
     text = digest(source + repr(declared.written))
-    return _Parsed(declared, text, text)
+    return _Reading(declared, text, text)
 
 
 def _comments(source: str) -> dict[int, int]:

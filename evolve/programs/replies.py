@@ -128,7 +128,7 @@ def defined(code: str) -> set[str]:
 
 
 def _with_earlier_parts(code: str, earlier: list[str]) -> str:
-    """A program may come in several fences: its imports, then a kernel, then the function that launches it."""
+    """A program may span several fences: its imports, then a kernel, then the function that launches it."""
     if "EVOLVE-BLOCK" in code:
         return code
     has, uses = _bound_names(code), set(re.findall(r"\w+", code))
@@ -242,9 +242,8 @@ def _split_edit(body: list[str]) -> Edit:
 
 
 def _unfenced(lines: list[str]) -> list[str]:
-    return (
-        lines[1:-1] if len(lines) > 1 and lines[0].startswith("```") and lines[-1].strip() == "```" else lines
-    )
+    is_fenced = len(lines) > 1 and lines[0].startswith("```") and lines[-1].strip() == "```"
+    return lines[1:-1] if is_fenced else lines
 
 
 def _checked(line: str) -> str:

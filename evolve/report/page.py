@@ -49,9 +49,8 @@ def render(archive: Archive) -> str:
 
 
 def _packs(run: History) -> dict[str, Markup]:
-    notable = list(
-        {each.id: each for each in (*reversed(run.best_lineage), *run.seeds, *run.candidates)}.values()
-    )
+    best_first = (*reversed(run.best_lineage), *run.seeds, *run.candidates)
+    notable = list({each.id: each for each in best_first}.values())
     return {
         "overview": packs.pack([_overview(run)]),
         "programs": packs.pack(packs.programs(run, notable), packs.PROGRAM_BYTES),

@@ -1,5 +1,6 @@
 """What happens around a command: a lost terminal, a closed pipe, a full disk, a folder that is moved."""
 
+import json
 import os
 import pty
 import shlex
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import ROOT, SUM, saved, shown, start
+from driving import ROOT, SUM, saved, start
 from in_process import evolve
 
 from evolve import Run, UsageError
@@ -19,6 +20,10 @@ EVOLVE = f"PYTHONPATH={shlex.quote(str(ROOT))}:$PYTHONPATH {sys.executable} -m e
 
 def shell(script, *prefix):
     return subprocess.run([*prefix, "bash", "-c", script], capture_output=True, text=True, timeout=120)
+
+
+def shown(*arguments):
+    return json.loads(evolve("show", *arguments, "--json"))
 
 
 def queued():

@@ -10,6 +10,7 @@ from evolve.evaluator.judge import reasons
 from evolve.evaluator.worker import inductor
 from evolve.programs import features, program
 from evolve.proposers.tuner.proposer import Tuner
+from evolve.settings import Settings
 from evolve.storage.records import Candidate
 
 ENTRY = "def custom_kernel(data):\n    return data[0].sum()\n"
@@ -116,8 +117,8 @@ def test_an_older_run_whose_knobs_now_read_differently_is_tuned(archive, source,
         archive.store.execute("UPDATE candidates SET knobs_json = ?, fingerprint = 'old'", stored)
         archive.store.execute("UPDATE structures SET untried = ?", untried)
     archive.prepare_search()
-    tuner = Tuner(archive, 0)
-    while tuner.propose(hungry=True):
+    tuner = Tuner(archive, Settings(random_seed=0))
+    while tuner.propose():
         pass
     candidates = archive.store.select(Candidate)
     assert len({candidate.knobs_json for candidate in candidates}) == len(candidates) == settings
