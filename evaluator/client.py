@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
@@ -21,10 +21,20 @@ from .protocol import Brief, Job, Json, Machine, Problem, Result, UsageError
 
 
 class Evaluator:
-    """One judge on one card. `evaluate` may be called from many threads, whose compiles then overlap."""
+    """One judge on one GPU. `evaluate` may be called from many threads, whose compiles then overlap."""
 
-    def __init__(self, task: str | Problem, card: Card, hidden: Sequence[Path] = ()) -> None:
-        """Candidates cannot see the `hidden` folders, the home folder or the working directory."""
+    def __init__(
+        self,
+        task: str | Problem,
+        card: Card,
+        hidden: Sequence[Path] = (),
+        *,
+        on_launch: Callable[[Evaluator], None] = lambda _: None,
+    ) -> None:
+        """Candidates cannot see the `hidden` folders, the home folder or the working directory.
+
+        `on_launch` is called before the long wait for the judge, so that another thread can close it.
+        """
         if sys.platform != "linux":
             raise UsageError(
                 "Kernels are evaluated on Linux only. Here, use --queue-only, `propose` and `show`."
@@ -48,20 +58,23 @@ class Evaluator:
         self._waiting: dict[int, Future[Result]] = {}
         self.alive = True
         try:
+            on_launch(self)
             folders = [str(path.absolute()) for path in (Path.home(), Path.cwd(), *hidden)]
             setup = {"problem": asdict(problem), "card": asdict(card), "hidden": folders}
-            self.machine, self.brief = self._greet(setup)
+            self.machine, self.brief = self._set_up(setup)
         except BaseException:
             self.close()
             raise
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def _greet(self, setup: Json) -> tuple[Machine, Brief]:
+    def _set_up(self, setup: Json) -> tuple[Machine, Brief]:
         try:
             self._channel.send(setup)
             hello = self._receive()
         except (EOFError, OSError):
-            raise UsageError(f"The judge did not start: {self._last_words()}\nTry `evolve doctor`.") from None
+            raise UsageError(
+                f"The judge did not start: {self._last_log_line()}\nTry `evolve doctor`."
+            ) from None
         if "error" in hello:
             raise UsageError(hello["error"])
         return Machine(**hello["machine"]), Brief(**hello["brief"])
@@ -106,9 +119,9 @@ class Evaluator:
         with self._lock:
             self.alive = False
             for answer in self._waiting.values():
-                answer.set_result(Result("infra_error", f"the judge died: {self._last_words()}"))
+                answer.set_result(Result("infra_error", f"the judge died: {self._last_log_line()}"))
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         with contextlib.suppress(ValueError):  # Closed.
             self._log.seek(0)
             for line in reversed(self._log.read().decode(errors="replace").strip().splitlines()):

@@ -1,4 +1,4 @@
-"""Finding the card, and asking after its health, through NVML. This needs neither torch nor a context."""
+"""Finding the GPU, and reading its state, through NVML. This needs neither torch nor a context."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Card:
 
     @property
     def key(self) -> str:
-        """Judges with one key take turns."""
+        """Judges with the same key share one GPU lock."""
         return f"{self.uuid}-{self.slot}" if self.slot else self.uuid
 
     @property
@@ -122,15 +122,13 @@ def find(wanted: str) -> Card:
             return card
     found = ", ".join(card.name for card in present) or "no NVIDIA GPU"
     remedy = f"--gpu {present[0].short_name}" if present else "--gpu cpu"
-    raise UsageError(
-        f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that card."
-    )
+    raise UsageError(f"There is no {wanted!r} here: found {found}. Use {remedy}, or a machine with that GPU.")
 
 
 def select(
     wanted: str, workers: int | None = None, devices: Sequence[int] | None = None, home: str | None = None
 ) -> list[Card]:
-    """Cards of one kind, one for each worker. That with the uuid `home` comes first, if it may be used."""
+    """GPUs of one kind, one for each worker. That with the uuid `home` comes first, if it may be used."""
     if devices:
         chosen = _numbered(devices, wanted)
     elif (first := find(wanted)) == CPU:
@@ -141,7 +139,7 @@ def select(
     if workers and workers > len(chosen):
         where = "--devices names" if devices else "this machine shows"
         raise UsageError(
-            f"--workers {workers} needs a card for each, and {where} {len(chosen)} {chosen[0].short_name}. "
+            f"--workers {workers} needs a GPU for each, and {where} {len(chosen)} {chosen[0].short_name}. "
             "Ask for fewer."
         )
     chosen.sort(key=lambda card: card.uuid != home)
@@ -160,7 +158,7 @@ def _numbered(devices: Sequence[int], wanted: str) -> list[Card]:
     chosen = list(dict.fromkeys(present[number] for number in devices))
     kind = chosen[0].short_name if wanted.lower() == "auto" else wanted
     if not all(card.is_called(kind) for card in chosen):
-        raise UsageError(f"A run uses one kind of card, here {kind!r}: found {found}. Change --devices.")
+        raise UsageError(f"A run uses one kind of GPU, here {kind!r}: found {found}. Change --devices.")
     return chosen
 
 
@@ -173,6 +171,17 @@ class Health:
     throttled: bool = False
     processes: int = 0
     utilization: int = 0  # Percent, over the last second or less.
+
+
+def is_idle(card: Card) -> bool:
+    """Whether no kernel has just run. False if NVML cannot tell, and always true of the CPU."""
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        if card != CPU:
+            pynvml.nvmlInit()
+            return not pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(card.uuid)).gpu
+    return card == CPU
 
 
 def health(card: Card, thorough: bool = False) -> Health:

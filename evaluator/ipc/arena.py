@@ -35,7 +35,7 @@ class Arena:
         self.size = -(-size // PAGE) * PAGE
         self._address = None
         if device.type == "cuda":
-            self._map_on_card(fd)
+            self._map_on_gpu(fd)
             return
         self.fd = os.memfd_create("arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING) if fd is None else fd
         if fd is None:
@@ -47,7 +47,7 @@ class Arena:
         pages = mmap.mmap(self.fd, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
 
-    def _map_on_card(self, fd: int | None) -> None:
+    def _map_on_gpu(self, fd: int | None) -> None:
         api = cuda.api()
         torch.cuda.synchronize()  # Binds torch's context to this thread.
         as_fd = api.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -78,7 +78,7 @@ class Arena:
             cuda.call("cuMemAddressFree", self._address, self.size)
 
 
-class Spare:
+class ArenaCache:
     """Keeps one CPU arena from a dead worker for the next, since new pages cost as much as two samples."""
 
     def __init__(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import select
 import socket
 import struct
 import time
@@ -33,6 +34,12 @@ class Channel:
         sent = socket.send_fds(self.socket, [data], fds) if fds else 0
         if sent < len(data):
             self.socket.sendall(data[sent:])
+
+    def poll(self, seconds: float) -> bool:
+        """Whether a message, or the end of the connection, arrives within this time."""
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        return bool(poller.poll(1000 * seconds))
 
     def receive(self, timeout: float | None = None, max_fds: int = 0) -> Json:
         """Raises EOFError if the other end is gone, TimeoutError, or ValueError for what is no message."""

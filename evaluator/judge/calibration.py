@@ -14,9 +14,9 @@ import torch
 
 from ..device import CPU, Card
 from ..ipc import cuda
+from ..ipc.calls import FLUSH_BYTES
 from ..protocol import Machine
 from ..task import Task
-from ..worker.timer import FLUSH_BYTES
 
 CORE_BYTES_PER_US = 500_000  # More than any CPU core reads from its L2.
 
@@ -29,17 +29,17 @@ def versions() -> dict[str, str]:
     return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
-def survey(card: Card, task: Task) -> Machine:
+def calibrate(card: Card, task: Task) -> Machine:
     machine = Machine(card.short_name, card.name, card.key, versions())
     if card == CPU:
         return replace(machine, architecture=platform.machine(), processors=len(os.sched_getaffinity(0)))
     properties = torch.cuda.get_device_properties(0)
-    fill = torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device="cuda")
+    flush = torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device="cuda")
     large = torch.rand(min(properties.total_memory // 32, 1 << 30), device="cuda")
-    launch_us = _time_us(lambda: torch.cuda._sleep(0), fill)
+    launch_us = _time_us(lambda: torch.cuda._sleep(0), flush)
     half = large[: len(large) // 2]
-    # The difference of two sizes leaves out what a launch and the fill's dirty lines cost.
-    read_rate = half.nbytes / (_time_us(large.sum, fill) - _time_us(half.sum, fill))
+    # The difference of two sizes leaves out what a launch and the L2 flush's dirty lines cost.
+    read_rate = half.nbytes / (_time_us(large.sum, flush) - _time_us(half.sum, flush))
     traffic = task.traffic(task.benchmarks()[-1])
     return replace(
         machine,
@@ -50,19 +50,19 @@ def survey(card: Card, task: Task) -> Machine:
         peak_bytes_per_us=_attribute("MEMORY_CLOCK_RATE") * 2e-3 * _attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
         read_bytes_per_us=read_rate,
         launch_us=launch_us,
-        hidden_us=_time_us(lambda: fill.fill_(1), fill),
+        hidden_us=_time_us(lambda: flush.fill_(1), flush),
         floor_us=launch_us + sum(traffic) / read_rate if traffic else None,
     )
 
 
 def least_possible_us(machine: Machine, traffic: tuple[int, int] | None) -> float:
-    """At the memory's peak rate, with as many writes left in L2 as fit. A time under this was not earned."""
+    """The time at the memory's peak rate, with as many writes left in L2 as fit. No kernel is faster."""
     if not traffic:
         return 0.0
     reads, writes = traffic
     if not (machine.peak_bytes_per_us and machine.l2_bytes):
         return reads / (CORE_BYTES_PER_US * (machine.processors or 1))
-    unflushed = max(0, machine.l2_bytes - FLUSH_BYTES // 2)  # Of an L2 too large for the fill to be sure of.
+    unflushed = max(0, machine.l2_bytes - FLUSH_BYTES // 2)  # What the flush may miss of a very large L2.
     return (reads - unflushed + max(0, writes - machine.l2_bytes)) / machine.peak_bytes_per_us
 
 
@@ -71,12 +71,12 @@ def _attribute(name: str) -> int:
     return int(cuda.call("cuDeviceGetAttribute", key, 0))
 
 
-def _time_us(work: Callable[[], object], fill: torch.Tensor) -> float:
+def _time_us(work: Callable[[], object], flush: torch.Tensor) -> float:
     times: list[float] = []
     for _ in range(11):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        fill.fill_(1)
-        fill.fill_(1)
+        flush.fill_(1)
+        flush.fill_(1)
         start.record()
         work()
         end.record()

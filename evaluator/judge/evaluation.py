@@ -11,72 +11,79 @@ from statistics import median
 import torch
 
 from .. import device
+from ..ipc import heap
 from ..protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageError
 from ..sandbox import layers
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
 from . import interleaved_timing, memory, reasons, stats, task_check, tools, verdict
-from .calibration import survey
+from .calibration import calibrate
 from .gpu_lock import GpuLock
-from .interleaved_timing import Lane
-from .session import Bench, Station
+from .interleaved_timing import Series
+from .session import JudgeContext, Session
 from .worker_handle import WorkerHandle
 
 SCREEN_SECONDS = 2.0
 ROUND_SECONDS = 6.0
-PREPARING_SECONDS = 4.0  # To start, compile and test. More jobs than keep the card busy meanwhile only wait.
-CLOCK_SAMPLES = 30  # Before a program is called a liar. On fewer, a busy host can look like one.
-CLEAR_LOSS = 1.02  # Of the time to beat.
+PREPARING_SECONDS = 4.0  # What a job takes to start, compile and test, while others are timed.
+CLOCK_SAMPLES = 30  # Needed to reject a reported time. On fewer, a busy CPU can look like a false report.
+CLEAR_LOSS = 1.02  # A screening stops early once the program is surely this many times the time to beat.
 
 
 class Judge:
     def __init__(self, card: device.Card, task: Task, forks: ForkServer) -> None:
-        """Survey the card, try a user's task, and time the baseline by the path of every candidate."""
-        with contextlib.closing(GpuLock(card.key)) as turn, turn.alone():
-            warnings = _wait_for_quiet(card)
-            machine = replace(survey(card, task), missing=layers.missing(forks.layers), warnings=warnings)
+        """Calibrate, check a user's task, and time the baseline as a candidate would be timed."""
+        with contextlib.closing(GpuLock(card.key)) as lock, lock.exclusive():
+            load = _foreign_load(card)
+            warnings = [f"another process keeps the GPU {load}% busy, so times will be noisy"] if load else []
+            machine = replace(calibrate(card, task), missing=layers.missing(forks.layers), warnings=warnings)
             if card != device.CPU:
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
-            if task.brief().format != "built_in":
+            if not task.trusted:
                 warnings += task_check.examine(task)
                 torch.cuda.empty_cache()
-            self.station = Station(card, task, forks, machine)
+            self.context = JudgeContext(card, task, forks, machine)
             try:
-                _time_baseline(Bench(self.station, Job(task.baseline), turn))
+                _time_baseline(Session(self.context, Job(task.baseline), lock))
             except Fault as fault:
-                remedy = "Mend the task." if task.brief().sources else "Try `evolve doctor`."
+                remedy = "Fix the task." if task.brief().sources else "Try `evolve doctor`."
                 reason = reasons.shorten(fault.reason)
                 raise UsageError(
                     f"The baseline, {task.baseline_name}, fails here: {reason}\n{remedy}"
                 ) from None
-            memory.give_back()
-        self._seats = memory.Seats(self.station.seats)
+            heap.release_gpu_cache()
+        self._slots = memory.MemorySlots(self.context.slots)
 
     def evaluate(self, job: Job) -> Result:
-        """A job that finds the card's memory full is tried again alone: others may have filled it."""
+        """A job that finds the GPU's memory full is tried again alone: others may have filled it."""
         programs = 2 + (job.rival is not None) if job.mode in ("compare", "confirm") else 1
         with (
-            self._seats.taken(programs),
-            contextlib.closing(GpuLock(f"{self.station.card.key}-memory")) as room,
+            self._slots.taken(programs),
+            contextlib.closing(GpuLock(f"{self.context.card.key}-memory")) as memory_lock,
         ):
             started = time.monotonic()
-            with room.shared():
+            with memory_lock.shared():
                 result = self._attempt(job)
-            if reasons.lacked_card_memory(result):
-                with room.alone():
+            if reasons.ran_out_of_gpu_memory(result):
+                with memory_lock.exclusive():
                     torch.cuda.empty_cache()
                     result = self._attempt(job)
-            memory.give_back()
-        return replace(result, seconds=time.monotonic() - started, machine=self.station.machine)
+            heap.release_gpu_cache()
+        return replace(result, seconds=time.monotonic() - started, machine=self.context.machine)
 
     def _attempt(self, job: Job) -> Result:
-        station, machine = self.station, self.station.machine
+        context, machine = self.context, self.context.machine
         steps = {"screen": screen, "sanitize": tools.sanitize, "profile": tools.profile}
         try:
-            turn = GpuLock(station.card.key, urgent=job.mode == "confirm")
-            with contextlib.closing(turn), turn.shared():
-                return steps.get(job.mode, contest)(Bench(station, job, turn))
+            lock = GpuLock(context.card.key, urgent=job.mode == "confirm")
+            with contextlib.closing(lock), lock.shared():
+                try:
+                    return steps.get(job.mode, compare)(Session(context, job, lock))
+                except Fault as fault:
+                    if fault.status == "timeout":
+                        _blame_busy_gpu(context.card, lock, fault)
+                    raise
         except Fault as fault:
             reason = reasons.shorten(fault.reason)
             if fault.status in ("wrong", "crashed", "compile_error"):
@@ -86,29 +93,37 @@ class Judge:
             return reasons.judge_failure(error)
 
 
-def _time_baseline(bench: Bench) -> None:
-    """And learn from it how many jobs fit on the card, and how many are worth having under way."""
-    station, task, jobs = bench.station, bench.station.task, None
-    with bench.enter(task.baseline) as baseline:
-        _check(bench, baseline, tests=False)
-        samples, started = station.policy.compared, time.monotonic()
-        (lane,) = interleaved_timing.run(
-            bench, [baseline], task.ranked(), lambda t: len(t) >= samples, SCREEN_SECONDS
+def _blame_busy_gpu(card: device.Card, lock: GpuLock, timeout: Fault) -> None:
+    """With the worker dead and the lock held, any load on the GPU is another program's, and may be why."""
+    if card != device.CPU and not device.is_idle(card):
+        with lock.exclusive():
+            if load := _foreign_load(card):
+                raise Fault("infra_error", f"another process keeps the GPU {load}% busy: {timeout.reason}")
+
+
+def _time_baseline(session: Session) -> None:
+    """Time the baseline, and learn how many jobs fit on the GPU, and how many are worth running at once."""
+    context, task, jobs = session.context, session.context.task, None
+    with session.start_worker(task.baseline) as baseline:
+        _check(session, baseline, tests=False)
+        samples, started = context.policy.compared, time.monotonic()
+        (series,) = interleaved_timing.run(
+            session, [baseline], task.ranked(), lambda t: len(t) >= samples, SCREEN_SECONDS
         )
-        racing = time.monotonic() - started
-    if station.card != device.CPU:
-        station.seats = memory.jobs_that_fit(baseline.footprint)
-        jobs = min(station.seats, 2 + int(PREPARING_SECONDS / racing))
-    station.lag_us, station.baseline = lane.lag_us, verdict.case_means(bench, [lane])
-    station.machine = replace(
-        station.machine, baseline_us=stats.rank(station.baseline, task.ranking), jobs=jobs
+        timing_seconds = time.monotonic() - started
+    if context.card != device.CPU:
+        context.slots = memory.jobs_that_fit(baseline.footprint)
+        jobs = min(context.slots, 2 + int(PREPARING_SECONDS / timing_seconds))
+    context.overhead_us, context.baseline = series.overhead_us, verdict.case_means(session, [series])
+    context.machine = replace(
+        context.machine, baseline_us=stats.rank(context.baseline, task.ranking), jobs=jobs
     )
 
 
-def screen(bench: Bench) -> Result:
-    station, job = bench.station, bench.job
-    policy, ranked, baseline_us = station.policy, station.task.ranked(), station.machine.baseline_us
-    assert baseline_us and station.lag_us is not None
+def screen(session: Session) -> Result:
+    context, job = session.context, session.job
+    policy, ranked, baseline_us = context.policy, context.task.ranked(), context.machine.baseline_us
+    assert baseline_us and context.overhead_us is not None
     bar_us = job.bar * baseline_us if job.bar else math.inf
 
     def enough(times: list[float]) -> bool:
@@ -117,73 +132,76 @@ def screen(bench: Bench) -> Result:
         so_far = stats.estimate(times, policy)
         return len(times) >= policy.most or so_far.mean - 3 * so_far.standard_error > CLEAR_LOSS * bar_us
 
-    with bench.enter(job.source) as entrant:
-        _check(bench, entrant)
-        (lane,) = interleaved_timing.run(bench, [entrant], ranked, enough, SCREEN_SECONDS)
-        if interleaved_timing.hidden_us(
-            bench, lane, station.lag_us
-        ):  # Or the machine is slower now: ask the baseline.
+    with session.start_worker(job.source) as worker:
+        _check(session, worker)
+        (series,) = interleaved_timing.run(session, [worker], ranked, enough, SCREEN_SECONDS)
+        # Unreported time may only mean that the machine is slower now, which the baseline will show.
+        if interleaved_timing.hidden_us(session, series, context.overhead_us):
             with contextlib.ExitStack() as stack:
-                lane, honest = _second_look(bench, entrant, _enter_baseline(bench, stack), policy.most)
-                _hold_to_clock(bench, lane, honest)
-    return verdict.result(bench, [lane], station.baseline)
+                series, baseline = _time_with_baseline(
+                    session, worker, _start_baseline(session, stack), policy.most
+                )
+                _check_against_wall_clock(session, series, baseline)
+    return verdict.result(session, [series], context.baseline)
 
 
-def contest(bench: Bench) -> Result:
+def compare(session: Session) -> Result:
     """Time the program, the baseline and any rival in turn, over rounds that each have new processes."""
-    station, job = bench.station, bench.job
-    policy, ranked = station.policy, station.task.ranked()
+    context, job = session.context, session.job
+    policy, ranked = context.policy, context.task.ranked()
     samples = math.ceil((policy.confirmed if job.mode == "confirm" else policy.compared) / policy.rounds)
-    rounds: list[list[Lane]] = []
+    rounds: list[list[Series]] = []
     comparison, smaller = None, []
-    _run_as_script(bench)
+    _run_as_script(session)
     while len(rounds) < policy.rounds:
         with contextlib.ExitStack() as stack:
-            racers = [stack.enter_context(bench.enter(job.source))]
-            _check(bench, racers[0], tests=not rounds)
-            racers.append(_enter_baseline(bench, stack))
+            workers = [stack.enter_context(session.start_worker(job.source))]
+            _check(session, workers[0], tests=not rounds)
+            workers.append(_start_baseline(session, stack))
             if job.rival is not None and not (comparison and comparison.verdict == "rival_failed"):
                 try:
-                    rival = stack.enter_context(bench.enter(job.rival))
-                    _check(bench, rival, tests=job.mode == "compare" and not rounds)
-                    racers.append(rival)
+                    rival = stack.enter_context(session.start_worker(job.rival))
+                    _check(session, rival, tests=job.mode == "compare" and not rounds)
+                    workers.append(rival)
                 except Fault as fault:
                     comparison = _rival_failed(fault)
-            lanes = interleaved_timing.run(bench, racers, ranked, lambda t: len(t) >= samples, ROUND_SECONDS)
-            rounds.append(lanes)
-            _hold_to_clock(bench, lanes[0], lanes[1])
-            if len(lanes) == 3:
-                comparison = _compare(bench, rounds)
+            measured = interleaved_timing.run(
+                session, workers, ranked, lambda t: len(t) >= samples, ROUND_SECONDS
+            )
+            rounds.append(measured)
+            _check_against_wall_clock(session, measured[0], measured[1])
+            if len(measured) == 3:
+                comparison = _against_rival(session, rounds)
                 lost = comparison.verdict != "rival_failed" and comparison.gain < policy.margin
                 if job.mode == "confirm" and lost:
                     break
             if len(rounds) == policy.rounds:
-                with bench.turn.alone():
-                    unranked = station.task.benchmarks()[: -len(ranked)]
-                    smaller = [_time_case(bench, racers[:2], case) for case in unranked]
-    baseline = verdict.case_means(bench, [lanes[1] for lanes in rounds])
-    result = verdict.result(bench, [lanes[0] for lanes in rounds], baseline)
+                with session.lock.exclusive():
+                    unranked = context.task.benchmarks()[: -len(ranked)]
+                    smaller = [_time_case(session, workers[:2], case) for case in unranked]
+    baseline = verdict.case_means(session, [measured[1] for measured in rounds])
+    result = verdict.result(session, [measured[0] for measured in rounds], baseline)
     return replace(result, comparison=comparison, cases=smaller + result.cases)
 
 
-def _check(bench: Bench, entrant: WorkerHandle, tests: bool = True) -> None:
-    """The tests, and one untimed call of each ranked case. That of the last is watched."""
-    task, assembly = bench.station.task, bench.job.assembly
+def _check(session: Session, worker: WorkerHandle, tests: bool = True) -> None:
+    """Run the tests, and one untimed call of each ranked case. The last one's launches are recorded."""
+    task, assembly = session.context.task, session.job.assembly
     cases, ranked = list(task.tests() if tests else ()), list(task.ranked())
     is_warm = all(any(case.items() <= test.items() for test in cases) for case in ranked)
-    if is_warm and bench.station.card == device.CPU and task.brief().format == "built_in":
-        ranked = []  # There is nothing to watch for.
+    if is_warm and session.context.card == device.CPU and task.trusted:
+        ranked = []  # The tests have covered them, and a CPU has no launches to record.
     for case in ranked + cases if task.ranked_first else cases + ranked:
         watch = bool(ranked) and case is ranked[-1]
-        entrant.call(bench.trial(case), "plain", watch=watch, assembly=assembly and watch)
+        worker.call(session.trial(case), "plain", watch=watch, assembly=assembly and watch)
 
 
-def _run_as_script(bench: Bench) -> None:
+def _run_as_script(session: Session) -> None:
     """The leaderboard may run the file once, to build it. That differs from an import only by this name."""
-    job = bench.job
-    if job.submission_rules and bench.station.task.brief().leaderboard and "__main__" in job.source:
+    job = session.job
+    if job.submission_rules and session.context.task.brief().leaderboard and "__main__" in job.source:
         try:
-            with bench.enter(job.source, script=True):
+            with session.start_worker(job.source, script=True):
                 pass
         except Fault as fault:
             status: Status = "infra_error" if fault.status == "infra_error" else "rejected"
@@ -192,40 +210,42 @@ def _run_as_script(bench: Bench) -> None:
             ) from None
 
 
-def _enter_baseline(bench: Bench, stack: contextlib.ExitStack) -> WorkerHandle:
+def _start_baseline(session: Session, stack: contextlib.ExitStack) -> WorkerHandle:
     try:
-        baseline = stack.enter_context(bench.enter(bench.station.task.baseline))
-        _check(bench, baseline, tests=False)
+        baseline = stack.enter_context(session.start_worker(session.context.task.baseline))
+        _check(session, baseline, tests=False)
     except Fault as fault:
         raise Fault("infra_error", f"the baseline failed: {fault}") from None
     return baseline
 
 
-def _second_look(bench: Bench, entrant: WorkerHandle, baseline: WorkerHandle, samples: int) -> list[Lane]:
-    ranked = bench.station.task.ranked()
+def _time_with_baseline(
+    session: Session, worker: WorkerHandle, baseline: WorkerHandle, samples: int
+) -> list[Series]:
+    ranked = session.context.task.ranked()
     return interleaved_timing.run(
-        bench, [entrant, baseline], ranked, lambda t: len(t) >= samples, ROUND_SECONDS
+        session, [worker, baseline], ranked, lambda t: len(t) >= samples, ROUND_SECONDS
     )
 
 
-def _hold_to_clock(bench: Bench, lane: Lane, baseline: Lane) -> None:
-    few = len(lane.laps) < CLOCK_SAMPLES
-    if few and not baseline.fault and interleaved_timing.hidden_us(bench, lane, baseline.lag_us):
-        lane, baseline = _second_look(bench, lane.entrant, baseline.entrant, CLOCK_SAMPLES)
+def _check_against_wall_clock(session: Session, series: Series, baseline: Series) -> None:
+    few = len(series.sweeps) < CLOCK_SAMPLES
+    if few and not baseline.fault and interleaved_timing.hidden_us(session, series, baseline.overhead_us):
+        series, baseline = _time_with_baseline(session, series.worker, baseline.worker, CLOCK_SAMPLES)
     if baseline.fault:
         raise Fault("infra_error", f"the baseline failed: {baseline.fault}")
-    if hidden := interleaved_timing.hidden_us(bench, lane, baseline.lag_us):
-        reported = median(lane.times)
+    if hidden := interleaved_timing.hidden_us(session, series, baseline.overhead_us):
+        reported = median(series.times)
         raise Fault(
             "rejected", f"it reports {reported:.0f} µs, but the judge's clock saw {hidden:.0f} µs more"
         )
 
 
-def _compare(bench: Bench, rounds: list[list[Lane]]) -> Comparison:
+def _against_rival(session: Session, rounds: list[list[Series]]) -> Comparison:
     if fault := rounds[-1][2].fault:
         return _rival_failed(fault)
-    ours, theirs = ([lanes[side].times for lanes in rounds] for side in (0, 2))
-    return stats.compare(ours, theirs, bench.station.policy)
+    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, 2))
+    return stats.compare(ours, theirs, session.context.policy)
 
 
 def _rival_failed(fault: Fault) -> Comparison:
@@ -234,20 +254,20 @@ def _rival_failed(fault: Fault) -> Comparison:
     return Comparison("rival_failed", rival_status=fault.status, rival_reason=reasons.shorten(fault.reason))
 
 
-def _time_case(bench: Bench, racers: list[WorkerHandle], case: Case) -> CaseTime:
-    policy = bench.station.policy
-    racers[0].call(bench.trial(case), "plain")
+def _time_case(session: Session, workers: list[WorkerHandle], case: Case) -> CaseTime:
+    policy = session.context.policy
+    workers[0].call(session.trial(case), "plain")
     ours, baseline = interleaved_timing.run(
-        bench, racers, [case], lambda t: len(t) >= policy.fewest, SCREEN_SECONDS
+        session, workers, [case], lambda t: len(t) >= policy.fewest, SCREEN_SECONDS
     )
     baseline_us = None if baseline.fault else stats.estimate(baseline.times, policy).mean
-    return verdict.case_time(bench, case, stats.estimate(ours.times, policy).mean, baseline_us)
+    return verdict.case_time(session, case, stats.estimate(ours.times, policy).mean, baseline_us)
 
 
-def _wait_for_quiet(card: device.Card) -> list[str]:
-    """Before this judge has put any load on the card, whatever NVML sees is someone else's."""
+def _foreign_load(card: device.Card) -> int:
+    """The GPU's utilization in percent, or 0 if it soon falls. Call it with the GPU lock held exclusively."""
     for _ in range(6):
         if card == device.CPU or (load := device.health(card, thorough=True).utilization) < 20:
-            return []
+            return 0
         time.sleep(0.5)
-    return [f"another process keeps the card {load}% busy, so times will be noisy"]
+    return load

@@ -1,4 +1,4 @@
-"""Taking turns on a card: many may prepare at once, but one that times has it alone.
+"""The GPU lock: many jobs may share it to run their tests, but a job that is timing holds it exclusively.
 
 The locks are files, so they hold between threads and between runs alike, and die with their holder.
 """
@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-PATIENCE_SECONDS = 2.0
+NOTICE_SECONDS = 2.0
 REPEAT_SECONDS = 60.0
 log = logging.getLogger("evolve")
 _holders: dict[GpuLock, str] = {}  # Those of this process that hold a lock, with its name.
@@ -23,22 +23,22 @@ _last_notice = -REPEAT_SECONDS
 
 
 class GpuLock:
-    """One thread's place at a card. Inner blocks change what is held, and put it back when they end."""
+    """One thread's hold on a GPU. Inner blocks change what is held, and put it back when they end."""
 
     def __init__(self, card: str, urgent: bool = False) -> None:
-        """An `urgent` one does not queue. It suits a job that takes many turns, and that others wait for."""
+        """An `urgent` one does not queue. It suits a job that locks often, and that others wait for."""
         # Not TMPDIR, which a scheduler gives each job afresh.
         folder = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
-        self._gate, self._card = (_open(folder / f"evolve-{card}.{name}") for name in ("gate", "lock"))
+        self._gate, self._file = (_open(folder / f"evolve-{card}.{name}") for name in ("gate", "lock"))
         self._name, self._held, self._urgent = card, fcntl.LOCK_UN, urgent
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
         return self._hold(fcntl.LOCK_EX if self._held == fcntl.LOCK_EX else fcntl.LOCK_SH)
 
-    def alone(self) -> contextlib.AbstractContextManager[None]:
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
         return self._hold(fcntl.LOCK_EX)
 
-    def away(self) -> contextlib.AbstractContextManager[None]:
+    def released(self) -> contextlib.AbstractContextManager[None]:
         return self._hold(fcntl.LOCK_UN)
 
     @contextlib.contextmanager
@@ -53,12 +53,12 @@ class GpuLock:
     def _change(self, kind: int) -> None:
         if kind == self._held:
             return
-        fcntl.flock(self._card, fcntl.LOCK_UN)
+        fcntl.flock(self._file, fcntl.LOCK_UN)
         _holders.pop(self, None)
         if kind != fcntl.LOCK_UN:
-            if not self._urgent:  # Who waits holds the gate, so sharers cannot starve it.
+            if not self._urgent:  # A waiter holds the gate, so new sharers cannot starve it.
                 self._acquire(self._gate, fcntl.LOCK_EX)
-            self._acquire(self._card, kind)
+            self._acquire(self._file, kind)
             fcntl.flock(self._gate, fcntl.LOCK_UN)
             _holders[self] = self._name
         self._held = kind
@@ -67,13 +67,13 @@ class GpuLock:
         try:
             fcntl.flock(fd, kind | fcntl.LOCK_NB)
         except BlockingIOError:
-            notice = threading.Timer(PATIENCE_SECONDS, self._say_why)
+            notice = threading.Timer(NOTICE_SECONDS, self._report_wait)
             notice.daemon = True
             notice.start()
             fcntl.flock(fd, kind)
             notice.cancel()
 
-    def _say_why(self) -> None:
+    def _report_wait(self) -> None:
         global _last_notice
         if self._name not in _holders.copy().values() and time.monotonic() > _last_notice + REPEAT_SECONDS:
             _last_notice = time.monotonic()
@@ -82,7 +82,7 @@ class GpuLock:
 
     def close(self) -> None:
         os.close(self._gate)
-        os.close(self._card)
+        os.close(self._file)
 
 
 def _open(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Times programs in turn, each on the same fresh inputs, and holds their times to what is possible."""
+"""Times programs in turn, each on the same fresh inputs, and checks that their times are possible."""
 
 from __future__ import annotations
 
@@ -13,124 +13,128 @@ from .. import device
 from ..protocol import Fault, Ranking
 from ..task import Case, label
 from . import calibration, stats
-from .session import Bench
+from .session import Session
 from .worker_handle import Sample, WorkerHandle
 
 ATTEMPTS = 3
 LATE_SHARE = 1 / 16
-SETTLING_LAPS = 12  # On a CPU, a program's heap takes several calls to reach its size.
+SETTLING_SWEEPS = 12  # On a CPU, a program's heap takes several calls to reach its size.
 PRECISE = 0.001  # The standard error, as a share of the mean, at which the leaderboard stops.
 
 
 @dataclass
-class Lane:
-    """One program's samples. A lap has one of each case."""
+class Series:
+    """One program's samples. A sweep is one timed call of each case."""
 
-    entrant: WorkerHandle
+    worker: WorkerHandle
     cases: Sequence[Case]
     ranking: Ranking
-    laps: list[list[Sample]] = field(default_factory=list)
-    late_laps: list[list[Sample]] = field(default_factory=list)
+    sweeps: list[list[Sample]] = field(default_factory=list)
+    late_sweeps: list[list[Sample]] = field(default_factory=list)
     fault: Fault | None = None
 
     @property
     def times(self) -> list[float]:
-        """The score of each lap."""
-        return [stats.rank([sample.us for sample in lap], self.ranking) for lap in self.laps]
+        """The score of each sweep."""
+        return [stats.rank([sample.us for sample in sweep], self.ranking) for sweep in self.sweeps]
 
     def times_of(self, index: int) -> list[float]:
-        return [lap[index].us for lap in self.laps]
+        return [sweep[index].us for sweep in self.sweeps]
 
     @property
-    def lags(self) -> list[float]:
-        return [sum(sample.lag_us for sample in lap) for lap in self.laps]
+    def overheads(self) -> list[float]:
+        return [sum(sample.overhead_us for sample in sweep) for sweep in self.sweeps]
 
     @property
-    def lag_us(self) -> float:
-        return stats.low(self.lags)
+    def overhead_us(self) -> float:
+        return stats.low(self.overheads)
 
 
 def run(
-    bench: Bench,
-    entrants: Sequence[WorkerHandle],
+    session: Session,
+    workers: Sequence[WorkerHandle],
     cases: Sequence[Case],
     enough: Callable[[list[float]], bool],
     seconds: float,
-) -> list[Lane]:
-    """Sample until the first entrant's times are `enough`, or `seconds` are spent, or a third if precise.
+) -> list[Series]:
+    """Sample until the first worker's times are `enough`, or `seconds` are spent, or a third if precise.
 
-    The first entrant's fault is raised, and another's is left in its lane.
+    The first worker's fault is raised, and another's is recorded in its series.
     """
     for attempt in range(ATTEMPTS):
         time.sleep(attempt)
-        lanes = [Lane(entrant, cases, bench.station.task.ranking) for entrant in entrants]
-        with bench.turn.alone():
-            _sample(bench, lanes, enough, seconds)
-            trouble = _disturbance(bench, lanes)
+        measured = [Series(worker, cases, session.context.task.ranking) for worker in workers]
+        with session.lock.exclusive():
+            _sample(session, measured, enough, seconds)
+            trouble = _disturbance(session, measured)
         if not trouble:
-            return lanes
-    raise Fault("infra_error", f"the card is {trouble}, and was on {ATTEMPTS} tries; times would be noise")
+            return measured
+    raise Fault("infra_error", f"the GPU is {trouble}, and was on {ATTEMPTS} tries; times would be noise")
 
 
-def _sample(bench: Bench, lanes: list[Lane], enough: Callable[[list[float]], bool], seconds: float) -> None:
+def _sample(
+    session: Session, measured: list[Series], enough: Callable[[list[float]], bool], seconds: float
+) -> None:
     started, chance = time.monotonic(), random.SystemRandom()
-    first, on_card = lanes[0], bench.station.card != device.CPU
+    first, on_gpu = measured[0], session.context.card != device.CPU
     for step in itertools.count():
-        if on_card and (step in (0, 2, 3) or chance.random() < LATE_SHARE):
-            first.late_laps.append([first.entrant.call(bench.trial(case), "late") for case in first.cases])
-        audit = on_card or step % 8 == 1  # On a CPU, looking for writes to the input costs five sums.
-        by_case = [_heat(bench, lanes, case, audit) for case in first.cases]
-        if on_card:
-            warming = step == 0  # It allocates the fill.
+        if on_gpu and (step in (0, 2, 3) or chance.random() < LATE_SHARE):
+            first.late_sweeps.append([first.worker.call(session.trial(case), "late") for case in first.cases])
+        audit = on_gpu or step % 8 == 1  # On a CPU, looking for writes to the input costs five sums.
+        by_case = [_sample_case(session, measured, case, audit) for case in first.cases]
+        if on_gpu:
+            warming = step == 0  # It allocates the L2 flush.
         else:
-            may_wait = not first.laps and step < SETTLING_LAPS and time.monotonic() < started + seconds / 2
-            warming = may_wait and any(sample.grew for heat in by_case for sample in heat.values())
-        for index, lane in enumerate(lanes):
-            if not lane.fault and not warming:
-                lane.laps.append([samples[index] for samples in by_case])
+            may_wait = (
+                not first.sweeps and step < SETTLING_SWEEPS and time.monotonic() < started + seconds / 2
+            )
+            warming = may_wait and any(sample.grew for samples in by_case for sample in samples.values())
+        for index, series in enumerate(measured):
+            if not series.fault and not warming:
+                series.sweeps.append([samples[index] for samples in by_case])
         if len(times := first.times) >= 3:
-            so_far = stats.estimate(times, bench.station.policy)
+            so_far = stats.estimate(times, session.context.policy)
             allowed = seconds / 3 if so_far.standard_error < PRECISE * so_far.mean else seconds
             if enough(times) or time.monotonic() > started + allowed:
                 break
 
 
-def _heat(bench: Bench, lanes: list[Lane], case: Case, audit: bool) -> dict[int, Sample]:
+def _sample_case(session: Session, measured: list[Series], case: Case, audit: bool) -> dict[int, Sample]:
     """Each program once on one input, in random order."""
-    trial, samples = bench.trial(case), {}
-    for index in random.SystemRandom().sample(range(len(lanes)), len(lanes)):
+    trial, samples = session.trial(case), {}
+    for index in random.SystemRandom().sample(range(len(measured)), len(measured)):
         try:
-            if not lanes[index].fault:
-                samples[index] = lanes[index].entrant.call(trial, "timed", audit)
+            if not measured[index].fault:
+                samples[index] = measured[index].worker.call(trial, "timed", audit)
         except Fault as fault:
             if index == 0:
                 raise
-            lanes[index].fault = fault
+            measured[index].fault = fault
     return samples
 
 
-def _disturbance(bench: Bench, lanes: list[Lane]) -> str | None:
-    station = bench.station
-    if station.card == device.CPU:
+def _disturbance(session: Session, measured: list[Series]) -> str | None:
+    context = session.context
+    if context.card == device.CPU:
         return None
-    # Behind another busy process, each sample waits for a slice of the card.
-    lag = min(median(lane.lags) for lane in lanes if not lane.fault)
-    slow = station.lag_us is not None and lag > 2 * station.lag_us + 500
-    health = device.health(station.card, thorough=slow)
+    # Behind another busy process, each sample waits for a slice of the GPU.
+    overhead = min(median(series.overheads) for series in measured if not series.fault)
+    slow = context.overhead_us is not None and overhead > 2 * context.overhead_us + 500
+    health = device.health(context.card, thorough=slow)
     if health.throttled:
         return "throttled"
-    return "busy with another process" if health.processes > len(station.entrants) + 1 else None
+    return "busy with another process" if health.processes > len(context.workers) + 1 else None
 
 
-def unearned(bench: Bench, lane: Lane) -> str | None:
+def implausible(session: Session, series: Series) -> str | None:
     """Why these times cannot be the kernel's true cost."""
-    station = bench.station
-    for index, case in enumerate(lane.cases):
-        times, where = lane.times_of(index), f"at {label(case)}, " * (len(lane.cases) > 1)
-        least = calibration.least_possible_us(station.machine, station.task.traffic(case))
+    context = session.context
+    for index, case in enumerate(series.cases):
+        times, where = series.times_of(index), f"at {label(case)}, " * (len(series.cases) > 1)
+        least = calibration.least_possible_us(context.machine, context.task.traffic(case))
         if min(times) < least:
             return f"{where}{min(times):.1f} µs is under the {least:.1f} µs that the memory needs"
-        late = min((lap[index].us for lap in lane.late_laps), default=0)
+        late = min((sweep[index].us for sweep in series.late_sweeps), default=0)
         if late > 1.25 * median(times) + 25:
             return (
                 f"{where}it takes {median(times):.1f} µs, but {late:.1f} µs when its input arrives only as "
@@ -139,8 +143,15 @@ def unearned(bench: Bench, lane: Lane) -> str | None:
     return None
 
 
-def hidden_us(bench: Bench, lane: Lane, honest_lag_us: float) -> float:
-    """The time in a lap that the judge's clock saw and the worker did not report, if beyond doubt. Else 0."""
-    excess, reported = lane.lag_us - honest_lag_us, median(sum(s.us for s in lap) for lap in lane.laps)
-    doubt = bench.station.policy.clock_slack_us * len(lane.cases) + 0.2 * honest_lag_us + 0.05 * reported
+def hidden_us(session: Session, series: Series, baseline_overhead_us: float) -> float:
+    """The time in a sweep that the judge's clock saw and the worker did not report. 0 if in doubt."""
+    excess, reported = (
+        series.overhead_us - baseline_overhead_us,
+        median(sum(s.us for s in sweep) for sweep in series.sweeps),
+    )
+    doubt = (
+        session.context.policy.clock_slack_us * len(series.cases)
+        + 0.2 * baseline_overhead_us
+        + 0.05 * reported
+    )
     return excess if excess > doubt else 0.0

@@ -1,4 +1,4 @@
-"""Shares a card's memory between jobs. A task's input can be a tenth of it, and each job holds several."""
+"""Shares a GPU's memory between jobs. A task's input can be a tenth of it, and each job holds several."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ CONTEXT_BYTES = 700 << 20
 USABLE = 0.9
 
 
-def is_lent(trial: Trial) -> bool:
-    """Whether a worker gets room for this input only during its call, since three could not each keep it."""
+def is_transient(trial: Trial) -> bool:
+    """Whether this input is so large that a worker holds memory for it only during its call."""
     return trial.task.device.type == "cuda" and trial.size + trial.arena_size > _total() / 6
 
 
@@ -32,27 +32,21 @@ def jobs_that_fit(footprint: int) -> int:
     return max(1, int((USABLE * _total() - torch.cuda.max_memory_allocated()) // footprint))
 
 
-def give_back() -> None:
-    """Return what torch keeps for later, if it is enough for another process to miss."""
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _total() / 16:
-        torch.cuda.empty_cache()
-
-
 @functools.cache
 def _total() -> int:
     return int(torch.cuda.get_device_properties(0).total_memory)
 
 
-class Seats:
-    """Lets so many programs in at once. Those who wait go in turn, so a job with several is not starved."""
+class MemorySlots:
+    """Limits the programs on the GPU. Jobs wait in order, so one that needs several is not starved."""
 
     def __init__(self, count: int | None) -> None:
-        self._count, self._free, self._door = count or 0, threading.Semaphore(count or 0), threading.Lock()
+        self._count, self._free, self._queue = count or 0, threading.Semaphore(count or 0), threading.Lock()
 
     @contextlib.contextmanager
     def taken(self, wanted: int) -> Iterator[None]:
-        with contextlib.ExitStack() as seats:
-            with self._door:
+        with contextlib.ExitStack() as slots:
+            with self._queue:
                 for _ in range(min(wanted, self._count)):
-                    seats.enter_context(self._free)
+                    slots.enter_context(self._free)
             yield

@@ -13,15 +13,13 @@ NOISE = re.compile(
     r"|^\[\d+/\d+\]|^FAILED:|^ninja:|^\S*(nvcc|c\+\+) .* -o "
 )
 ERROR_LINE = re.compile(r"\berror\b", re.IGNORECASE)
-CARD_IS_FULL = re.compile(r"CUDA.{0,200}out.of.memory|CU\w{1,40}_ALLOC_FAILED", re.IGNORECASE)
+GPU_OUT_OF_MEMORY = re.compile(r"CUDA.{0,200}out.of.memory|CU\w{1,40}_ALLOC_FAILED", re.IGNORECASE)
 
 
 def shorten(text: str) -> str:
-    """Without advice that does not apply; if still too long, from the first error on."""
+    """Drop advice that does not apply. If the text is still too long, start at the first error."""
     text = re.sub(r"(?<![\w./-])/[\w./-]*/(?=submission\.py|cuda\.cu|main\.cpp)", "", text)
-    lines = [
-        line[:300] for line in text.encode(errors="replace").decode().splitlines() if not NOISE.search(line)
-    ]
+    lines = [line[:300] for line in text.splitlines() if not NOISE.search(line)]
     if sum(map(len, lines)) > MAX_CHARACTERS:
         first = next((i for i, line in enumerate(lines) if i and ERROR_LINE.search(line)), 1)
         lines = lines[:1] + lines[first:]
@@ -37,14 +35,14 @@ def with_compiler_output(reason: str, output: str) -> str:
     )
 
 
-def death(report: Json) -> Fault:
+def from_exit_report(report: Json) -> Fault:
     if not report:
         return Fault("infra_error", "the sandbox ended without a report")
     if report["limit"]:
         return Fault("crashed", report["limit"])
     status = report["status"]
     if status is None:
-        how = "closed its line to the judge"
+        how = "closed its connection to the judge"
     elif status < 0:
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
     else:
@@ -56,15 +54,15 @@ def judge_failure(error: Exception) -> Result:
     return Result("infra_error", f"the judge failed: {type(error).__name__}: {error}"[:500])
 
 
-def lacked_card_memory(result: Result) -> bool:
+def ran_out_of_gpu_memory(result: Result) -> bool:
     rival_reason = result.comparison and result.comparison.rival_reason
-    return bool(CARD_IS_FULL.search(f"{result.reason}\n{rival_reason}"))
+    return bool(GPU_OUT_OF_MEMORY.search(f"{result.reason}\n{rival_reason}"))
 
 
 def architecture_hint(source: str, architecture: str | None) -> str:
-    """Code for another card often fails in silence, or with an error that does not say so."""
+    """Code for another GPU often fails in silence, or with an error that does not say so."""
     named = sorted({f"sm_{number}" for number in re.findall(r"\b(?:sm|compute)_(\d{1,4})", source)})
     if not named or not architecture or not architecture.startswith("sm_") or architecture in named:
         return ""
     listed = ", ".join(named[:8])
-    return f"\nThe program names {listed}, and this card is {architecture}: build for {architecture}."
+    return f"\nThe program names {listed}, and this GPU is {architecture}: build for {architecture}."

@@ -78,9 +78,9 @@ def serve(channel: Channel) -> None:
         channel.send({"error": str(error)})
         return
     except torch.OutOfMemoryError:
-        channel.send({"error": "The card has too little free memory. See `nvidia-smi` for what holds it."})
+        channel.send({"error": "The GPU has too little free memory. See `nvidia-smi` for what holds it."})
         return
-    channel.send({"machine": asdict(judge.station.machine), "brief": asdict(judge.station.task.brief())})
+    channel.send({"machine": asdict(judge.context.machine), "brief": asdict(judge.context.task.brief())})
 
     def answer(request: Json) -> None:
         try:
@@ -96,4 +96,4 @@ def serve(channel: Channel) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Channel(int(sys.argv[1])))
-    os._exit(0)  # Every keeper sees its line close, and clears up.
+    os._exit(0)  # Every supervisor sees its connection close, and cleans up.

@@ -1,40 +1,36 @@
-"""What one job works with: the card, the task, and the programs that it has started."""
+"""What one job works with: the GPU, the task, and the programs that it has started."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..device import CPU, Card
-from ..ipc.arena import Spare
+from ..ipc.arena import ArenaCache
 from ..protocol import Job, Machine
-from ..sandbox import builds
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
 from . import stats
 from .gpu_lock import GpuLock
+from .timeouts import Limits
 from .trial import Trial
 from .worker_handle import WorkerHandle
 
-BUILD_SECONDS = 400  # `load_inline` takes about 90.
-COMPILE_SECONDS = 150
-
 
 @dataclass
-class Station:
-    """What all jobs on one card share."""
+class JudgeContext:
+    """What all jobs on one GPU share."""
 
     card: Card
     task: Task
     forks: ForkServer
     machine: Machine
-    lag_us: float | None = None  # What an honest worker's lap takes on the judge's clock, beyond its time.
+    overhead_us: float | None = None  # The baseline's wall-clock time for a sweep, less its reported time.
     baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
-    seats: int | None = None  # How many programs fit in the card's memory.
-    entrants: set[WorkerHandle] = field(default_factory=set)
-    spare: Spare = field(default_factory=Spare)
+    slots: int | None = None  # How many programs fit in the GPU's memory.
+    workers: set[WorkerHandle] = field(default_factory=set)
+    arenas: ArenaCache = field(default_factory=ArenaCache)
 
     @property
     def policy(self) -> stats.Policy:
@@ -42,38 +38,36 @@ class Station:
 
 
 @dataclass
-class Bench:
-    station: Station
+class Session:
+    """One job, with its hold on the GPU lock."""
+
+    context: JudgeContext
     job: Job
-    turn: GpuLock
+    lock: GpuLock
 
     def trial(self, case: Case) -> Trial:
-        return Trial(self.station.task, case)
+        return Trial(self.context.task, case)
 
     @contextlib.contextmanager
-    def enter(self, source: str, wrapper: Sequence[str] = (), script: bool = False) -> Iterator[WorkerHandle]:
-        station = self.station
-        slowdown = 4 if wrapper else 1
-        entrant = WorkerHandle(
-            source, station.task, self.turn, station.spare, self._timeout(source) * slowdown
-        )
-        station.entrants.add(entrant)
+    def start_worker(
+        self, source: str, wrapper: Sequence[str] = (), script: bool = False
+    ) -> Iterator[WorkerHandle]:
+        context = self.context
+        limits = self._limits(source, under_tool=bool(wrapper))
+        worker = WorkerHandle(source, context.task, context.card, self.lock, context.arenas, limits)
+        context.workers.add(worker)
         try:
-            entrant.start(
-                station.forks, f"{station.machine.name} {station.machine.versions}", wrapper, script
-            )
-            yield entrant
+            worker.start(context.forks, f"{context.machine.name} {context.machine.versions}", wrapper, script)
+            yield worker
         finally:
-            entrant.close()
-            station.entrants.discard(entrant)
+            worker.close()
+            context.workers.discard(worker)
 
-    def _timeout(self, source: str) -> float:
-        task = self.station.task
-        if self.job.timeout and source != task.baseline:
-            return self.job.timeout
-        compiles_slowly = re.search(r"torch\.compile|autotune|\bnvcc\b", source)
-        return (
-            task.timeout
-            + BUILD_SECONDS * builds.builds_extension(source)
-            + COMPILE_SECONDS * bool(compiles_slowly)
-        )
+    def _limits(self, source: str, under_tool: bool) -> Limits:
+        task, machine = self.context.task, self.context.machine
+        is_baseline = source == task.baseline
+        given = None if is_baseline else self.job.timeout
+        limits = Limits.of(source, task.timeout, given, machine.baseline_us or 0)
+        if under_tool:  # A sanitizer or a profiler slows every call.
+            return Limits(4 * limits.step)
+        return Limits(limits.step) if is_baseline else limits

@@ -19,13 +19,13 @@ class Policy:
     rounds: int  # Of a comparison, each in new processes, since a process can be lucky in its memory.
     compared: int  # Samples in a comparison, over all rounds.
     confirmed: int  # Samples in a confirmation, over all rounds.
-    strays: float  # The share of samples that may be put down to the machine.
+    outliers: float  # The share of samples that may be dropped as outliers.
     margin: float  # A gain this small is what two processes of one program can differ by.
     clock_slack_us: float  # What the judge's clock cannot resolve.
 
 
-GPU = Policy(8, 60, rounds=2, compared=100, confirmed=300, strays=0.02, margin=0.003, clock_slack_us=60)
-CPU = Policy(3, 4, rounds=3, compared=24, confirmed=30, strays=0.2, margin=0.05, clock_slack_us=5000)
+GPU = Policy(8, 60, rounds=2, compared=100, confirmed=300, outliers=0.02, margin=0.003, clock_slack_us=60)
+CPU = Policy(3, 4, rounds=3, compared=24, confirmed=30, outliers=0.2, margin=0.05, clock_slack_us=5000)
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Estimate:
 
 
 def estimate(samples: Sequence[float], policy: Policy) -> Estimate:
-    """The mean, as the leaderboard takes it, less a rare sample that is far out: the host was interrupted.
+    """The mean, as the leaderboard takes it, without rare outliers, in which the CPU was interrupted.
 
     Slow samples that are more than rare are the kernel's own, and count.
     """
     middle = median(samples)
     far = middle + max(10 * median(abs(sample - middle) for sample in samples), 0.1 * middle)
-    strays = min(sum(sample > far for sample in samples), math.ceil(policy.strays * len(samples)))
-    kept = sorted(samples)[: len(samples) - strays]
+    outliers = min(sum(sample > far for sample in samples), math.ceil(policy.outliers * len(samples)))
+    kept = sorted(samples)[: len(samples) - outliers]
     mean = fmean(kept)
     variance = sum((sample - mean) ** 2 for sample in kept) / max(len(kept) - 1, 1)
     return Estimate(mean, math.sqrt(variance / len(kept)))

@@ -1,4 +1,4 @@
-"""Tries a user's task before any candidate, so that its own faults are not put down to them."""
+"""Tries a user's task before any candidate, so that no candidate is blamed for the task's own faults."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def examine(task: Task) -> list[str]:
     """Raises unless the reference passes every case. Returns a warning for each way to fool the check."""
     try:
         for case in (*task.tests(), *task.benchmarks()):
-            _hold_to_own_check(task, case)
+            _check_reference(task, case)
         warnings = _weaknesses(task)
         if warnings and task.seed_bits > NARROW_SEED_BITS:
             # A generator that adds the seed to its values drowns them, and then much passes.
@@ -30,21 +30,21 @@ def examine(task: Task) -> list[str]:
     except TaskFault as fault:
         raise UsageError(f"{task.name}: {fault.reason}\n{_remedy(task, fault)}") from None
     except torch.OutOfMemoryError:
-        raise UsageError(f"{task.name} does not fit in the card's free memory. Use a larger card.") from None
+        raise UsageError(f"{task.name} does not fit in the GPU's free memory. Use a larger GPU.") from None
     return warnings
 
 
-def _hold_to_own_check(task: Task, case: Case) -> None:
+def _check_reference(task: Task, case: Case) -> None:
     trial = Trial(task, case)
     if problem := trial.mismatch(trial.answer()):
         raise TaskFault(label(case), f"its check refuses its own reference: {problem}")
 
 
 def _weaknesses(task: Task) -> list[str]:
-    case = task.ranked()[-1]
+    case, *others = task.weakness_cases()
     fooled = _passes(task, case)
-    if task.brief().format == "kernelbench":  # Its test has the ranked shapes, and so looks no different.
-        fooled = [name for name in fooled if name in _passes(task, task.tests()[0])]
+    for other in others:
+        fooled = [name for name in fooled if name in _passes(task, other)]
     return [
         f"the task's check passes {name} (at {label(case)}), so a kernel that does nothing could win. "
         "Tighten the check, and read the winner"
@@ -77,5 +77,5 @@ def _remedy(task: Task, fault: TaskFault) -> str:
     if task.device.type == "cpu" and any(word in fault.cause for word in ("CUDA", "NVIDIA", "cuda")):
         return "The task needs a GPU. Run it on a machine with one, or use --queue-only here."
     if gpus := task.brief().gpus:
-        return f"It is meant for these cards: {', '.join(gpus)}. Use one of them, or mend the task."
-    return "Mend the task, and start again."
+        return f"It is meant for these GPUs: {', '.join(gpus)}. Use one of them, or fix the task."
+    return "Fix the task, and start again."

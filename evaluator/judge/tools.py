@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..device import CPU, find_tool
 from ..protocol import Fault, Result
-from .session import Bench
+from .session import Session
 
 COUNTERS = {
     "dram__throughput.avg.pct_of_peak_sustained_elapsed": "DRAM throughput, % of peak",
@@ -22,16 +22,16 @@ MARK = "========="
 TOOL_SECONDS = 15  # After these no further case is begun: a large one can take minutes under a tool.
 
 
-def sanitize(bench: Bench) -> Result:
+def sanitize(session: Session) -> Result:
     """A warning means that the tool could not do its work, which is not held against the kernel."""
     tool = find_tool("compute-sanitizer")
-    if not tool or bench.station.card == CPU:
+    if not tool or session.context.card == CPU:
         return Result("ok", warnings=["compute-sanitizer is not installed"])
     # Without its cache, torch gives each tensor an allocation, whose bounds the tool can see.
     wrapper = ["/usr/bin/env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--report-api-errors", "no"]
     wrapper += ["--padding", "512", "--print-limit", "2", "--show-backtrace", "no"]
-    cases = bench.station.task.tests() or bench.station.task.benchmarks()
-    output, checks, fault = _run(bench, wrapper, cases, apart=True)
+    cases = session.context.task.tests() or session.context.task.benchmarks()
+    output, checks, fault = _run(session, wrapper, cases)
     findings = [line.removeprefix(MARK).strip() for line in output.splitlines() if line.startswith(MARK)]
     for index, line in enumerate(findings):
         if line.startswith(("Invalid ", "Misaligned ", "Out-of-range ", "Illegal ")):
@@ -41,13 +41,13 @@ def sanitize(bench: Bench) -> Result:
     return Result("ok", checks=checks)
 
 
-def profile(bench: Bench) -> Result:
+def profile(session: Session) -> Result:
     tool = find_tool("ncu")
-    if not tool or bench.station.card == CPU:
+    if not tool or session.context.card == CPU:
         return Result("ok", warnings=["ncu is not installed"])
     wrapper = [tool, "--csv", "--clock-control", "none", "--profile-from-start", "off", "--launch-count", "4"]
     wrapper += ["--metrics", ",".join(COUNTERS)]
-    output, _, fault = _run(bench, wrapper, bench.station.task.benchmarks()[-1:], profile=True)
+    output, _, fault = _run(session, wrapper, session.context.task.benchmarks()[-1:], profile=True)
     rows = csv.DictReader(line for line in output.splitlines() if line.startswith('"'))
     counters = {
         f"{row['Kernel Name'][:40]}: {COUNTERS[row['Metric Name']]}": row["Metric Value"]
@@ -58,22 +58,22 @@ def profile(bench: Bench) -> Result:
 
 
 def _run(
-    bench: Bench, wrapper: list[str], cases: Sequence[dict[str, object]], **flags: bool
+    session: Session, wrapper: list[str], cases: Sequence[dict[str, object]], profile: bool = False
 ) -> tuple[str, int, Fault | None]:
     try:
-        with bench.enter(bench.job.source, wrapper) as entrant:
+        with session.start_worker(session.job.source, wrapper) as worker:
             try:
                 deadline = time.monotonic() + TOOL_SECONDS
                 for case in cases:
-                    entrant.call(bench.trial(case), "plain", apart=flags.get("apart", False))
+                    worker.call(session.trial(case), "plain", apart=not profile)
                     if time.monotonic() > deadline:
                         break
-                if flags.get("profile"):
-                    with bench.turn.alone():
-                        entrant.call(bench.trial(cases[-1]), "plain", profile=True)
+                if profile:
+                    with session.lock.exclusive():
+                        worker.call(session.trial(cases[-1]), "plain", profile=True)
             except Fault as fault:
-                return entrant.finish().get("output", ""), entrant.checks, fault
-            return entrant.finish().get("output", ""), entrant.checks, None
+                return worker.finish().get("output", ""), worker.checks, fault
+            return worker.finish().get("output", ""), worker.checks, None
     except Fault as fault:
         return "", 0, fault
 

@@ -1,4 +1,4 @@
-"""From the samples of a race to a result."""
+"""From a job's samples to a result."""
 
 from __future__ import annotations
 
@@ -9,55 +9,59 @@ from statistics import median
 from ..protocol import CaseTime, Fault, Result
 from ..task import Case, label
 from . import interleaved_timing, stats
-from .interleaved_timing import Lane
-from .session import Bench
+from .interleaved_timing import Series
+from .session import Session
 
 
-def case_means(bench: Bench, rounds: Sequence[Lane]) -> list[float]:
+def case_means(session: Session, rounds: Sequence[Series]) -> list[float]:
     """One program's time for each case, over all its rounds."""
     return [
-        stats.estimate([us for lane in rounds for us in lane.times_of(index)], bench.station.policy).mean
+        stats.estimate(
+            [us for series in rounds for us in series.times_of(index)], session.context.policy
+        ).mean
         for index in range(len(rounds[0].cases))
     ]
 
 
-def case_time(bench: Bench, case: Case, time_us: float, baseline_us: float | None) -> CaseTime:
-    traffic = bench.station.task.traffic(case)
+def case_time(session: Session, case: Case, time_us: float, baseline_us: float | None) -> CaseTime:
+    traffic = session.context.task.traffic(case)
     return CaseTime(label(case), time_us, baseline_us, sum(traffic) if traffic else None)
 
 
-def result(bench: Bench, rounds: list[Lane], baseline: list[float]) -> Result:
+def result(session: Session, rounds: list[Series], baseline: list[float]) -> Result:
     """`baseline` has its time for each ranked case."""
-    station, entrant, ranking = bench.station, rounds[0].entrant, bench.station.task.ranking
-    for lane in rounds:
-        if reason := interleaved_timing.unearned(bench, lane):
+    context, worker, ranking = session.context, rounds[0].worker, session.context.task.ranking
+    for series in rounds:
+        if reason := interleaved_timing.implausible(session, series):
             raise Fault("rejected", reason)
-    means, scores = case_means(bench, rounds), [us for lane in rounds for us in lane.times]
-    host_us = median(sample.host_us for lane in rounds for lap in lane.laps for sample in lap)
+    means, scores = case_means(session, rounds), [us for series in rounds for us in series.times]
+    host_us = median(sample.host_us for series in rounds for sweep in series.sweeps for sample in sweep)
     timed = Result(
         "ok",
         time_us=stats.rank(means, ranking),
-        error_us=stats.estimate(scores, station.policy).error,
+        error_us=stats.estimate(scores, context.policy).error,
         baseline_us=stats.rank(baseline, ranking),
         host_us=host_us,
         samples=len(scores),
-        checks=sum(lane.entrant.checks for lane in rounds),
-        cases=[case_time(bench, *each) for each in zip(rounds[0].cases, means, baseline, strict=True)],
-        kernels=entrant.kernels,
-        warnings=_host_warnings(bench, host_us, min(means)),
-        assembly=entrant.assembly,
-        inductor=entrant.inductor,
+        checks=sum(series.worker.checks for series in rounds),
+        cases=[case_time(session, *each) for each in zip(rounds[0].cases, means, baseline, strict=True)],
+        kernels=worker.kernels,
+        warnings=_host_warnings(session, host_us, min(means)),
+        assembly=worker.assembly,
+        inductor=worker.inductor,
     )
-    written = next(filter(None, (lane.entrant.wrote_input for lane in rounds)), None)
-    if written and not bench.job.allow_input_writes:
+    written = next(filter(None, (series.worker.wrote_input for series in rounds)), None)
+    if written and not session.job.allow_input_writes:
         reason = f"writes into its input (at {written}); --allow-input-writes lets it rank"
         return replace(timed, status="rejected", reason=reason)
     return timed
 
 
-def _host_warnings(bench: Bench, host_us: float, time_us: float) -> list[str]:
-    hidden_us = bench.station.machine.hidden_us
-    if bench.station.task.timing != "fill" or not hidden_us or host_us < max(0.6 * hidden_us, time_us / 20):
+def _host_warnings(session: Session, host_us: float, time_us: float) -> list[str]:
+    hidden_us = session.context.machine.hidden_us
+    if session.context.task.timing != "fill" or not hidden_us or host_us < max(0.6 * hidden_us, time_us / 20):
         return []
-    effect = "the excess is charged" if host_us > hidden_us else "a slower server would charge it"
-    return [f"host time is {host_us:.0f} µs and the L2 fill hides {hidden_us:.0f}: {effect}"]
+    launch = f"launching takes {host_us:.0f} µs of CPU time"
+    if host_us > hidden_us:
+        return [f"{launch}, and the part above {hidden_us:.0f} µs adds to the score"]
+    return [f"{launch}. Above {hidden_us:.0f} µs it would add to the score, as it may on a slower server"]

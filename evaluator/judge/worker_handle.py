@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import secrets
 import time
@@ -12,20 +13,21 @@ from typing import Any
 
 import torch
 
-from ..ipc import layout
-from ..ipc.arena import Arena, Spare
+from .. import device
+from ..ipc import heap, layout
+from ..ipc.arena import Arena, ArenaCache
+from ..ipc.calls import MAX_INDUCTOR_CHARACTERS, Style
 from ..protocol import Fault, Json, Kernel, Status
 from ..sandbox import builds
 from ..sandbox.forkserver import ForkServer
 from ..task import Task, label
-from ..worker import inductor
-from ..worker.timer import Style
 from . import memory, reasons
 from .gpu_lock import GpuLock
+from .timeouts import Limits, StepClock
 from .trial import Trial
 
 START_SECONDS = 120
-REHEARSED_US = 10_000  # A cold start on the host costs about 300 µs, which a longer call loses in the rest.
+WARM_UP_BELOW_US = 10_000  # Cold CPU caches cost a call about 300 µs, which a longer one hardly shows.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
 FORGED = "sent the judge a message that the worker would not send: the result is forged"
 OUTSIDE_WINDOW = (
@@ -38,24 +40,26 @@ OUTSIDE_WINDOW = (
 class Sample:
     us: float  # By the worker's timer.
     host_us: float
-    lag_us: float  # What the judge's own clock saw beyond `us`.
-    grew: bool = False  # The call paid for fresh pages, by the worker's own word.
+    overhead_us: float  # The judge's wall-clock time, less `us`.
+    grew: bool = False  # The worker says that its heap grew during the call.
 
 
 class WorkerHandle:
-    def __init__(self, source: str, task: Task, turn: GpuLock, spare: Spare, timeout: float) -> None:
+    def __init__(
+        self, source: str, task: Task, card: device.Card, lock: GpuLock, arenas: ArenaCache, limits: Limits
+    ) -> None:
         self.source = source
         self.checks = 0
         self.wrote_input: str | None = None  # The first case in which it did.
         self.kernels: list[Kernel] = []
         self.assembly: list[dict[str, str]] = []
         self.inductor: str | None = None
-        self.footprint = 0  # Bytes of the card, in part by the worker's own word.
+        self.footprint = 0  # Bytes of GPU memory, partly as the worker reports them.
         self._reserved = 0
         self._last_us: dict[str, float] = {}  # By case.
         self._can_repeat = False  # Whether the worker still holds its last input, unchanged.
-        self._task, self._turn, self._spare, self._timeout = task, turn, spare, timeout
-        self._left = timeout  # Only the worker's own time counts, not its waiting for the card.
+        self._task, self._card, self._lock, self._arenas, self._limits = task, card, lock, arenas, limits
+        self._total_seconds = self._slowest_call_seconds = 0.0
         self._arena: Arena | None = None
         self._resources = contextlib.ExitStack()
 
@@ -65,35 +69,36 @@ class WorkerHandle:
         cache = self._resources.enter_context(builds.cache(self.source, toolchain))
         self._sandbox = forks.spawn(cache, wrapper)
         self._resources.callback(self._sandbox.end)
-        self._left = START_SECONDS
+        self._under_tool = bool(wrapper)
         try:
             request = {"step": "start", "device": self._task.device.type, "timing": self._task.timing}
             self._ask(request, "starting")
         except Fault as fault:
             raise Fault("infra_error", f"the sandbox did not start: {fault.reason}") from None
-        self._left = self._timeout
         files = self._task.files() | {"submission.py": self.source}
         loading = {"step": "load", "files": files, "entry": self._task.entry, "as_script": script}
         self._ask(loading, "importing the program")
 
     def call(self, trial: Trial, style: Style, audit: bool = True, **flags: bool) -> Sample:
         """Run on one input, and raise a Fault unless the output is right. `flags` are the worker's."""
-        doing, lent = f"at {label(trial.case)}", memory.is_lent(trial)
-        if style == "plain":  # In these calls a worker comes to its full size.
-            memory.give_back()
-        if lent or not self._arena or self._arena.size < trial.arena_size:
+        doing, transient = f"at {label(trial.case)}", memory.is_transient(trial)
+        if style == "plain":  # A worker does most of its allocating in these calls.
+            heap.release_gpu_cache()
+        if transient or not self._arena or self._arena.size < trial.arena_size:
             self._close_arena()
             self._can_repeat = False
-            self._arena = self._spare.take(self._task.device, trial.arena_size)
+            self._arena = self._arenas.take(self._task.device, trial.arena_size)
             self._ask(
-                {"step": "map", "arena": self._arena.size, "lent": lent * trial.size}, doing, [self._arena.fd]
+                {"step": "map", "arena": self._arena.size, "transient": transient * trial.size},
+                doing,
+                [self._arena.fd],
             )
-        if style != "plain" and self._rehearses(label(trial.case)):
-            self._ask({"step": "rehearse", "style": style}, doing)
+        if style != "plain" and self._needs_warm_up(label(trial.case)):
+            self._ask({"step": "warm_up", "style": style}, doing)
         sample = self._call(trial, self._arena.bytes, style, audit, flags)
         self._can_repeat = not (self.wrote_input or self._task.form(trial.case).updated)
-        self.footprint = max(self.footprint, memory.footprint(trial, self._reserved + lent * trial.size))
-        if lent:
+        self.footprint = max(self.footprint, memory.footprint(trial, self._reserved + transient * trial.size))
+        if transient:
             self._ask({"step": "map"}, doing)
             self._close_arena()
         return sample
@@ -125,15 +130,15 @@ class WorkerHandle:
         self.checks += 1
         return Sample(us, host_us, wall_us - us, bool(reply.get("grew")))
 
-    def _rehearses(self, case: str) -> bool:
-        """Whether the task's own harness would have just run this code, so that the host has it in cache.
+    def _needs_warm_up(self, case: str) -> bool:
+        """Whether to repeat the last call first, as the task's own harness would have just run this code.
 
-        The leaderboard's check runs the reference. Were ours cold, every kernel would seem to gain.
-        A rehearsal comes before the new input is staged, and so outside what the judge's clock sees.
+        The leaderboard's check runs the reference, so a cold baseline would make every kernel seem to gain.
+        The warm-up comes before the new input is staged, so the judge's clock does not count it.
         """
         task = self._task
         is_warm = task.device.type == "cuda" and (task.tight_loop or self.source == task.baseline)
-        return is_warm and self._can_repeat and self._last_us.get(case, 0) < REHEARSED_US
+        return is_warm and self._can_repeat and self._last_us.get(case, 0) < WARM_UP_BELOW_US
 
     def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, float, float]:
         try:
@@ -147,9 +152,9 @@ class WorkerHandle:
                     {key: str(part[key]) for key in ("ptx", "cubin")} for part in reply["assembly"]
                 ]
             if "inductor" in reply:
-                self.inductor = str(reply["inductor"])[: inductor.MAX_CHARACTERS]
+                self.inductor = str(reply["inductor"])[:MAX_INDUCTOR_CHARACTERS]
             self._reserved = int(reply.get("reserved", self._reserved))
-            # A copy, which the worker cannot mend while it is being checked.
+            # A copy, which the worker cannot fix while it is being checked.
             return layout.build(reply["output"], shared, copy=True), us, host_us
         except torch.OutOfMemoryError:
             raise
@@ -158,21 +163,12 @@ class WorkerHandle:
 
     def _ask(self, request: Json, doing: str, fds: Sequence[int] = ()) -> Json:
         nonce, channel = secrets.token_hex(8), self._sandbox.channel
-        may_compile = request.get("style", "plain") == "plain"
         try:
             with self._sandbox.awake() if self._task.device.type == "cpu" else contextlib.nullcontext():
                 channel.send(request | {"nonce": nonce}, fds)
-                while (reply := self._receive()).get("compiling") and may_compile:
-                    with self._turn.away():
-                        self._receive()
-                    channel.send({})
-        except TimeoutError:
-            reason = (
-                f"not done after {self._timeout:g} s, {doing}. If it is slow and not stuck, raise --timeout"
-            )
-            raise Fault("timeout", reason) from None
+                reply = self._await_reply(request, doing)
         except (EOFError, ConnectionError):
-            raise reasons.death(self._sandbox.end(patience=2)) from None
+            raise reasons.from_exit_report(self._sandbox.end(patience=2)) from None
         except (ValueError, RecursionError):
             raise Fault("rejected", FORGED) from None
         if reply.get("nonce") != nonce:
@@ -185,15 +181,41 @@ class WorkerHandle:
             raise Fault(status, reason)
         return reply
 
-    def _receive(self) -> Json:
-        started = time.monotonic()
-        try:
-            return self._sandbox.channel.receive(self._left)
-        finally:
-            self._left -= time.monotonic() - started
+    def _await_reply(self, request: Json, doing: str) -> Json:
+        """Before its reply, a worker may say that it is compiling, or that it now only waits for the GPU."""
+        limits, timed = self._limits, request.get("style", "plain") != "plain"
+        clock = StepClock(self._sandbox, START_SECONDS if request["step"] == "start" else limits.step, doing)
+        slow = 10 * self._slowest_call_seconds
+        limit, compiling = max(limits.timed_call, slow) if timed else math.inf, 0.0
+        while "state" in (message := clock.receive(limit, None if timed else self._let_others_time)):
+            if message["state"] == "compiling":
+                before = clock.used
+                with contextlib.nullcontext() if timed else self._lock.released():
+                    clock.receive()
+                compiling += clock.used - before
+                self._sandbox.channel.send({})
+            elif not timed:
+                limit = max(limits.gpu_wait, slow)
+        if request["step"] == "call":
+            self._slowest_call_seconds = max(self._slowest_call_seconds, clock.used - compiling)
+        self._total_seconds += clock.used
+        if self._total_seconds > limits.total:
+            raise Fault("timeout", f"its calls took over {limits.total:g} s in all, {doing}. Raise --timeout")
+        # JSON can carry lone surrogates, which no file, database or terminal takes.
+        valid: Json = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
+        return valid
+
+    def _let_others_time(self) -> None:
+        """Stop the worker and queue for the lock again, unless it may have a kernel running on the GPU."""
+        if not self._under_tool and device.is_idle(self._card):  # A tool has timeouts of its own.
+            with self._sandbox.stopped():
+                time.sleep(0 if self._card == device.CPU else 0.2)  # NVML is slow to see a new launch.
+                if device.is_idle(self._card):
+                    with self._lock.released():
+                        time.sleep(0.02)  # Long enough for a waiting thread to wake.
 
     def finish(self) -> Json:
-        """Let the worker end by itself, so that a wrapper has its say. Returns the keeper's report."""
+        """Let the worker end by itself, so that a wrapper can print. Returns the supervisor's report."""
         with contextlib.suppress(OSError):
             self._sandbox.channel.send({"step": "end"})
         return self._sandbox.end(patience=30)
@@ -201,7 +223,7 @@ class WorkerHandle:
     def close(self) -> None:
         self._resources.close()
         if self._arena and self._sandbox.end():  # With a report, nothing is left that could write to it.
-            self._spare.keep(self._arena)
+            self._arenas.keep(self._arena)
             self._arena = None
         self._close_arena()
 

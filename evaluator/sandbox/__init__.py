@@ -1,5 +1,5 @@
 """Where candidates run.
 
-fork server ──► keeper ──► worker
-(warm imports)  (limits)   (namespaces, a private root, Landlock, seccomp)
+fork server ──► supervisor ──► worker
+(warm imports)  (limits)       (namespaces, a private root, Landlock, seccomp)
 """

@@ -30,8 +30,8 @@ def builds_extension(source: str) -> bool:
 
 @contextlib.contextmanager
 def cache(source: str, toolchain: str) -> Iterator[Path]:
-    shelf = root() / ("extensions" if builds_extension(source) else "kernels")
-    folder = shelf / hashlib.sha256(f"{toolchain}\0{source}".encode(errors="replace")).hexdigest()[:24]
+    parent = root() / ("extensions" if builds_extension(source) else "kernels")
+    folder = parent / hashlib.sha256(f"{toolchain}\0{source}".encode(errors="replace")).hexdigest()[:24]
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)
     with _opened(folder) as fd:
@@ -43,7 +43,7 @@ def cache(source: str, toolchain: str) -> Iterator[Path]:
                     stale.unlink(missing_ok=True)
         fcntl.flock(fd, fcntl.LOCK_SH)
         yield folder
-    _prune(shelf)
+    _prune(parent)
 
 
 def unpacked(files: dict[str, str]) -> Path:
@@ -57,9 +57,9 @@ def unpacked(files: dict[str, str]) -> Path:
     return folder
 
 
-def _prune(shelf: Path) -> None:
+def _prune(parent: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # Another judge is pruning.
-        if len(folders := list(shelf.iterdir())) > KEPT * 1.25:
+        if len(folders := list(parent.iterdir())) > KEPT * 1.25:
             for folder in sorted(folders, key=lambda path: path.stat().st_mtime)[:-KEPT]:
                 with _opened(folder) as fd:
                     if _unused(fd):

@@ -1,4 +1,4 @@
-"""A process with the slow imports done and no CUDA context, which forks a keeper for each candidate."""
+"""A process with the slow imports done and no CUDA context, which forks a supervisor for each candidate."""
 
 from __future__ import annotations
 
@@ -11,32 +11,49 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from ..ipc.channel import Channel
 from ..protocol import Json
-from . import keeper, layers, view
+from . import layers, supervisor, view
 
 
 class Sandbox:
     """The judge's handle on one worker."""
 
-    def __init__(self, channel: Channel, control: Channel) -> None:
+    def __init__(self, channel: Channel, control: Channel, supervisor_pid: int) -> None:
         self.channel = channel
-        self._control = control
+        self._control, self._supervisor_pid = control, supervisor_pid
         self._report: Json | None = None
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
-        """After this block the worker is stopped until the next, so its threads take no core from others."""
+        """Outside this block the worker is stopped, so its threads take no core from others."""
         self._signal(signal.SIGCONT)
         yield
         self._signal(signal.SIGSTOP)
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        self._signal(signal.SIGSTOP)
+        yield
+        self._signal(signal.SIGCONT)
+
+    def cpu_usage(self) -> dict[int, tuple[float, float]]:
+        """By process: the seconds that it has run, and those for which its main thread waited for a core."""
+        usage = {}
+        with contextlib.suppress(psutil.Error, OSError):  # A process has just ended.
+            for process in psutil.Process(self._supervisor_pid).children(recursive=True):
+                waited_ns = int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1])
+                usage[process.pid] = sum(process.cpu_times()[:2]), waited_ns / 1e9
+        return usage
+
     def _signal(self, number: int) -> None:
-        with contextlib.suppress(OSError):  # The keeper has gone, and its report says why.
+        with contextlib.suppress(OSError):  # The supervisor has gone, and its report says why.
             self._control.send({"signal": number})
 
     def end(self, patience: float = 0) -> Json:
-        """Kill the worker, unless it ends within `patience` seconds. Returns the keeper's report, if any."""
+        """Kill the worker, unless it ends in `patience` seconds. Returns any report of its supervisor."""
         if self._report is None:
             self._report = {}
             with contextlib.suppress(EOFError, OSError):
@@ -69,7 +86,7 @@ class ForkServer:
                 channel.close()
             _serve(far, work, warm_up, view.readable(hidden))
 
-        keeper.fork(serve)
+        supervisor.fork(serve)
         far.close()
 
     @property
@@ -87,7 +104,7 @@ class ForkServer:
             self._requests.send(request, [far_channel.fileno(), far_control.fileno()])
         far_channel.close()
         far_control.close()
-        return Sandbox(channel, control)
+        return Sandbox(channel, control, control.receive()["pid"])
 
 
 def _serve(
@@ -106,19 +123,21 @@ def _serve(
             os.execv(wrapper[0], [*wrapper, *view.python_command(work.__module__), str(fd)])
         work(Channel(fd))
 
-    def start_keeper(request: Json, channel: int, control: int) -> None:
+    def start_supervisor(request: Json, channel: int, control: int) -> None:
         requests.close()
         os.set_inheritable(channel, False)
         os.set_inheritable(control, False)
         body = partial(start_worker, channel, request["wrapper"])
         cache = request["cache"] and Path(request["cache"])
-        keeper.keep(body, Channel(control), present, readable, cache, handed_over=[channel])
+        to_judge = Channel(control)
+        to_judge.send({"pid": os.getpid()})
+        supervisor.supervise(body, to_judge, present, readable, cache, handed_over=[channel])
 
     with contextlib.suppress(EOFError, ConnectionError):
         requests.send({"layers": sorted(present)})
         while True:
             request = requests.receive(max_fds=2)
-            keeper.fork(partial(start_keeper, request, *requests.fds))
+            supervisor.fork(partial(start_supervisor, request, *requests.fds))
             for fd in requests.fds:
                 os.close(fd)
 
@@ -132,11 +151,11 @@ def _probe(readable: list[Path]) -> frozenset[str]:
         def attempt() -> None:
             control.close()
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            keeper.keep(lambda: Path("probe").touch(), far, present, readable)
+            supervisor.supervise(lambda: Path("probe").touch(), far, present, readable)
 
-        pid = keeper.fork(attempt)
+        pid = supervisor.fork(attempt)
         far.close()
-        report = Sandbox(control, control).end(patience=30)
+        report = Sandbox(control, control, pid).end(patience=30)
         os.waitpid(pid, 0)
         return report.get("status") == 0
 

@@ -36,7 +36,7 @@ def missing(layers: frozenset[str]) -> list[str]:
 
 
 def isolate(layers: frozenset[str]) -> None:
-    """The keeper's part. Its next child is the first process of the new PID namespace."""
+    """The supervisor's part. Its next child is the first process of the new PID namespace."""
     if "user" in layers:
         user, group = os.getuid(), os.getgid()
         linux.call("unshare", linux.NEW_USER)
@@ -50,12 +50,12 @@ def isolate(layers: frozenset[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Cell:
+class Confinement:
     """The worker's part."""
 
     layers: frozenset[str]
     readable: Sequence[Path]
-    folder: Path  # Empty, and removed by the keeper.
+    folder: Path  # Empty, and removed by the supervisor.
     cache: Path | None  # This program's own compile cache.
     memory_bytes: int
 

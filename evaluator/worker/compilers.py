@@ -1,4 +1,4 @@
-"""Watches a worker's compilers: to free the card while they run, and to learn what they built."""
+"""Watches a worker's compilers: to free the GPU while they run, and to learn what they built."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ def warm_up() -> None:
 
 
 class Compilers:
-    def __init__(self, off_card: Callable[[], AbstractContextManager[None]]) -> None:
-        self._off_card = off_card
+    def __init__(self, off_gpu: Callable[[], AbstractContextManager[None]]) -> None:
+        self._off_gpu = off_gpu
         self._busy = False
         self._triton: list[Any] = []
         self._nvrtc: list[Json] = []
@@ -51,7 +51,7 @@ class Compilers:
         self._wrap(FileBaton, "wait")  # `load_inline` before torch 2.14.
         self._wrap(FileLock, "__enter__")  # `load_inline` from 2.14 on, and Inductor.
         self._wrap(torch, "compile")  # Its imports take seconds.
-        self._wrap(torch._TorchCompileInductorWrapper, "__call__", needs_card=_tunes_as_it_compiles)
+        self._wrap(torch._TorchCompileInductorWrapper, "__call__", needs_gpu=_tunes_as_it_compiles)
         with contextlib.suppress(ImportError):
             import triton.compiler
 
@@ -66,21 +66,21 @@ class Compilers:
         module: Any,
         name: str,
         keep: Callable[[Any, Any], None] | None = None,
-        needs_card: Callable[[Any], bool] = lambda _: False,
+        needs_gpu: Callable[[Any], bool] = lambda _: False,
     ) -> None:
         original = getattr(module, name)
 
         @functools.wraps(original)
-        def compile_off_card(*arguments: Any, **options: Any) -> Any:
+        def compile_off_gpu(*arguments: Any, **options: Any) -> Any:
             if (
                 self._busy
-                or needs_card(arguments)
+                or needs_gpu(arguments)
                 or threading.current_thread() is not threading.main_thread()
             ):
                 return original(*arguments, **options)
             self._busy = True
             try:
-                with self._off_card():
+                with self._off_gpu():
                     built = original(*arguments, **options)
             finally:
                 self._busy = False
@@ -88,7 +88,7 @@ class Compilers:
                 keep(built, arguments)
             return built
 
-        setattr(module, name, compile_off_card)
+        setattr(module, name, compile_off_gpu)
 
     def _keep_nvrtc(self, program: Any) -> None:
         from cuda.bindings import nvrtc

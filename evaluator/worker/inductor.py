@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..ipc.calls import MAX_INDUCTOR_CHARACTERS
 from ..protocol import Json
 
-MAX_CHARACTERS = 12_000
 CLUTTER = re.compile(
     r"^@triton_heuristics\..*\n(?:(?!@triton_heuristics\.).*\n)*?\)\n"  # Settings for Inductor's own tuner.
     r"|^class Runner:.*\n(?:(?!class Runner:).*\n)*?(?= +def call)"
@@ -30,7 +30,7 @@ def watch(into: Json) -> Iterator[None]:
         files = _files()
         texts = (Path(file).read_text() for file in files[before:] or files)
         if graphs := [abridge(text) for text in texts if re.search(r"def call\((self, )?args\)", text)]:
-            into["inductor"] = "\n".join(graphs)[:MAX_CHARACTERS]
+            into["inductor"] = "\n".join(graphs)[:MAX_INDUCTOR_CHARACTERS]
 
 
 def abridge(code: str) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import os
 import runpy
-import select
 import sys
 import time
 import traceback
@@ -19,7 +18,6 @@ import torch
 from ..ipc import heap, layout
 from ..ipc.arena import PAGE, Arena, private
 from ..ipc.channel import Channel
-from ..judge import memory
 from ..protocol import Fault, Json, Status
 from . import inductor, timer
 from .compilers import Compilers
@@ -27,7 +25,7 @@ from .tamper_check import TamperCheck
 from .timer import CpuTimer, CudaTimer
 
 SPIN_SECONDS = 2.0  # Longer than the judge takes between two samples of a large task.
-CARD_SHARE = 0.6  # Of the card's memory, for torch's allocator in one worker.
+GPU_MEMORY_SHARE = 0.6  # Of the GPU's memory, for torch's allocator in one worker.
 COMPILER_ERRORS = (
     "CompilationError",
     "PTXASError",
@@ -43,19 +41,18 @@ class Worker:
         self._mapped: list[Arena] = []  # The one that the judge shares comes first.
         self._calls = 0
         self._last_input: Any = None
-        self._may_pause = True
 
     def start(self, request: Json) -> Json:
         self._device = torch.device(request["device"])
         self._timer = CpuTimer()
         self._compilers = None
         if self._device.type == "cuda":
-            torch.cuda.set_per_process_memory_fraction(CARD_SHARE)
-            self._timer, self._compilers = CudaTimer(request["timing"]), Compilers(self._off_card)
+            torch.cuda.set_per_process_memory_fraction(GPU_MEMORY_SHARE)
+            self._timer, self._compilers = CudaTimer(request["timing"]), Compilers(self._off_gpu)
         else:
             heap.keep_freed_memory()
         own = (timer, CpuTimer, CudaTimer, self._timer, layout, layout.Layout, Channel, Worker)
-        self._seal = TamperCheck([globals(), *map(vars, own)])
+        self._tamper_check = TamperCheck([globals(), *map(vars, own)])
         return {}
 
     def load(self, request: Json) -> Json:
@@ -76,42 +73,43 @@ class Worker:
         if not callable(kernel):
             raise Fault("compile_error", "the program defines no function custom_kernel(data)")
         self._kernel: Callable[[Any], Any] = kernel
-        self._timer.settle()
+        self._wait_for_gpu()
         return {}
 
     def map(self, request: Json) -> Json:
         """Let go of the memory that holds the input, and take the judge's new arena if one has come."""
-        self._room, self._last_input = torch.empty(0), None
+        self._input_buffer, self._last_input = torch.empty(0), None
         while self._mapped:
             self._mapped.pop().close()
         if self._channel.fds:
-            if not request["lent"]:  # A larger case has come, which the blocks of the last ones will not fit.
-                memory.give_back()
+            if not request["transient"]:  # The cached blocks of smaller cases will not fit this one.
+                heap.release_gpu_cache()
             self._mapped.append(Arena(self._device, request["arena"], self._channel.fds[0]))
-        if request.get("lent"):  # Not from torch, which would keep it after the call.
-            self._mapped.append(Arena(self._device, request["lent"] + PAGE))
-            self._room = self._mapped[1].bytes
+        if request.get("transient"):  # Not from torch, which would keep it after the call.
+            self._mapped.append(Arena(self._device, request["transient"] + PAGE))
+            self._input_buffer = self._mapped[1].bytes
         return {}
 
-    def rehearse(self, request: Json) -> Json:
-        self._may_pause = False
+    def warm_up(self, request: Json) -> Json:
         self._kernel(self._last_input)
         self._timer.settle()
         return {}
 
     def call(self, request: Json) -> Json:
         shared, size, reply = self._mapped[0].bytes, request["size"], dict[str, Any]()
-        if len(self._room) < size + PAGE:
+        if len(self._input_buffer) < size + PAGE:
             self._last_input = None
-            self._room = private(self._device, size + PAGE)
+            self._input_buffer = private(self._device, size + PAGE)
         # The input keeps its address for two calls, then moves: a program may rely on neither.
         self._calls += 1
-        live = self._room[PAGE * (self._calls // 2 % 2) :][:size]
+        live = self._input_buffer[PAGE * (self._calls // 2 % 2) :][:size]
         kernel, data = self._kernel, layout.build(request["input"], live)
         if request["apart"]:  # For compute-sanitizer, which knows only the bounds of whole allocations.
             data = layout.build(request["input"], shared, copy=True)
 
         def snapshot(output: Any) -> None:
+            if request["style"] == "plain":
+                self._wait_for_gpu()
             places = layout.Layout(self._device, end=size)
             reply["output"] = places.add(output)
             if places.end > len(shared):
@@ -119,7 +117,7 @@ class Worker:
             for offset, content in places.placed:
                 self._timer.copy(shared[offset : offset + len(content)], content)
 
-        self._may_pause, self._last_input = request["style"] == "plain", data
+        self._last_input = data
         with contextlib.ExitStack() as stack:
             if request["watch"] and self._compilers:
                 stack.enter_context(self._compilers.watch(reply, request["assembly"]))
@@ -128,7 +126,7 @@ class Worker:
             if request["profile"]:
                 kernel = _profiled(kernel)
             times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
-        self._seal.check()
+        self._tamper_check.check()
         if request["watch"] and self._compilers:
             reply["reserved"] = torch.cuda.max_memory_reserved()
         if request["audit"]:  # The judge wants to see what became of the input.
@@ -136,17 +134,19 @@ class Worker:
             self._timer.settle()
         return reply | {"us": times[0], "host_us": times[1], "grew": times[2]}
 
+    def _wait_for_gpu(self) -> None:
+        """The program's Python code has returned, so the judge can take a long wait for a hung kernel."""
+        self._channel.send({"state": "waiting for the GPU"})
+        self._timer.settle()
+
     @contextlib.contextmanager
-    def _off_card(self) -> Iterator[None]:
-        """Let others time on the card for as long as this worker only compiles."""
-        if not self._may_pause:
-            yield
-            return
-        self._channel.send({"compiling": True})
+    def _off_gpu(self) -> Iterator[None]:
+        """Tell the judge that this worker only compiles, so that others may time on the GPU meanwhile."""
+        self._channel.send({"state": "compiling"})
         try:
             yield
         finally:
-            self._channel.send({"compiling": False})
+            self._channel.send({"state": "compiled"})
             self._channel.receive()
 
 
@@ -178,13 +178,13 @@ def _explain(error: BaseException, step: str) -> tuple[Status, str]:
 def _spin(channel: Channel) -> None:
     """Wait awake, as the leaderboard's harness does. A core that has slept runs host code at half speed."""
     deadline = time.monotonic() + SPIN_SECONDS
-    while time.monotonic() < deadline and not select.select([channel], [], [], 0)[0]:
+    while time.monotonic() < deadline and not channel.poll(0):
         os.sched_yield()
 
 
 def work(channel: Channel) -> None:
     worker = Worker(channel)
-    steps = {name: getattr(worker, name) for name in ("start", "load", "map", "rehearse", "call")}
+    steps = {name: getattr(worker, name) for name in ("start", "load", "map", "warm_up", "call")}
     while (request := channel.receive(max_fds=1))["step"] != "end":
         try:
             reply = steps[request["step"]](request)

@@ -1,7 +1,7 @@
 """Notices a candidate that has put its own code into the worker's path.
 
-This runs in the candidate's process, so it stops the plain attempts only. Behind it stand the judge's
-clock and the floor.
+This runs in the candidate's process, so it stops only simple attempts. The judge's wall clock and
+the memory-bandwidth floor catch others.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ TENSOR_METHODS = frozenset(dir(torch._C.TensorBase))
 class TamperCheck:
     def __init__(self, namespaces: Sequence[Mapping[str, Any]]) -> None:
         self._namespaces = namespaces
-        self._sealed = self._contents()
+        self._original = self._contents()
 
     def check(self) -> None:
-        for sealed, found in zip(self._sealed, self._contents(), strict=True):
-            for name in sealed.keys() | found.keys():
-                if sealed.get(name) is not found.get(name):
+        for original, found in zip(self._original, self._contents(), strict=True):
+            for name in original.keys() | found.keys():
+                if original.get(name) is not found.get(name):
                     raise Fault("rejected", f"changed the judge's code: it replaced `{name}`")
         # `torch.set_default_device` is a mode too, and harmless.
         modes = [

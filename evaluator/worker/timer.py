@@ -10,22 +10,17 @@ import ctypes
 import resource
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ..ipc import cuda
+from ..ipc.calls import FLUSH_BYTES, Style
 from ..protocol import Fault, Timing
 
-Style = Literal[
-    "plain",  # Not timed. The output is read when the device is idle.
-    "timed",  # The leaderboard's sequence. The output is read as the timer stops.
-    "late",  # The last input, which looks as real as any, stays in place until the timer starts.
-]
-FLUSH_BYTES = 256 << 20
-LATE_CYCLES = 2_000_000  # About a millisecond, in which the host gets well ahead of the card.
+LATE_CYCLES = 2_000_000  # About a millisecond, in which the host gets well ahead of the GPU.
 GRAPH_CYCLES = 8_000_000  # Hides the host's time. The same for all, so the judge's clock can allow for it.
-STRAY_FAULTS = 100  # Of pages, in one call. More than these mean that the heap grew.
+USUAL_PAGE_FAULTS = 100  # More than these in one call mean that the heap grew.
 OWN = resource.RUSAGE_SELF
 
 Tensor: Any = torch._C.TensorBase  # A C type, whose methods cannot be replaced.
@@ -54,7 +49,7 @@ class CpuTimer:
     ) -> tuple[float, float, bool]:
         """Copy `staged` to `live`, where `data` lies, and call.
 
-        Returns the time and the host's, in µs, and whether the host's heap grew.
+        Returns the time and the CPU time of the launch, in µs, and whether the heap grew.
         """
         clock, usage = self._clock, self._usage
         self.copy(live, staged)
@@ -62,7 +57,7 @@ class CpuTimer:
         output = kernel(data)
         elapsed, after = (clock() - start) / 1e3, usage(OWN)
         snapshot(output)
-        return elapsed, elapsed, after.ru_minflt - before.ru_minflt > STRAY_FAULTS
+        return elapsed, elapsed, after.ru_minflt - before.ru_minflt > USUAL_PAGE_FAULTS
 
 
 class CudaTimer(CpuTimer):
@@ -73,7 +68,7 @@ class CudaTimer(CpuTimer):
         self._synchronize, self._sleep = torch._C._cuda_synchronize, torch._C._cuda_sleep
         self._empty, self._stream = torch.empty, torch.cuda.current_stream
         self._unpin = cuda.api().cuCtxResetPersistingL2Cache
-        # Keep nothing on the card. A program's scratch buffers then lie where they do on the leaderboard,
+        # Keep nothing on the GPU. A program's scratch buffers then lie where they do on the leaderboard,
         # and whether two counters share a slice of L2 can be worth 3%.
         self.settle()
         self._reserved_l2 = _reserved_l2()
@@ -108,10 +103,8 @@ class CudaTimer(CpuTimer):
         timing = self._timing if style == "timed" else None
         if timing == "graph":
             self._sleep(GRAPH_CYCLES)
-        if timing in (
-            "fill",
-            "graph",
-        ):  # Fill L2 with dirty lines, and do not wait: the fill hides some host time.
+        # Flush L2 with dirty lines, and do not wait: the flush hides some of the CPU time of the launch.
+        if timing in ("fill", "graph"):
             Tensor.fill_(self._empty(FLUSH_BYTES // 8, dtype=torch.int64, device="cuda"), 1)
         elif style == "late":
             self._sleep(LATE_CYCLES)
@@ -126,8 +119,6 @@ class CudaTimer(CpuTimer):
         if timing == "wall":
             self._synchronize()
         waited = clock()
-        if style == "plain":
-            self.settle()
         snapshot(output)
         self.settle()
         if first != last:

@@ -1,4 +1,4 @@
-"""What reads from the queue: something that gets jobs to judges."""
+"""An executor takes jobs to judges: on this machine's GPUs, or on a Ray cluster's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..evaluator.protocol import Brief, Job, Machine, Result
 
 
 class Executor(Protocol):
-    machine: Machine  # The home card, which takes every job but screenings. It changes if it is lost.
+    machine: Machine  # The primary GPU, which runs all jobs but screenings. It changes if it is lost.
     brief: Brief
 
     @property

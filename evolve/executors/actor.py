@@ -1,4 +1,4 @@
-"""What Ray runs on a node. This file travels whole, so it can tell if evolve is missing there, or differs."""
+"""What Ray runs on a node. It is sent by value, so it can tell if evolve is missing or differs there."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..evaluator.protocol import Problem
-    from .worker import Greeting
+    from .worker import WorkerInfo
 
 
-def edition() -> str | None:
+def code_digest() -> str | None:
     """A digest of the code that judges, since two checkouts can share a version number."""
     spec = find_spec("evolve")
     if not (spec and spec.origin):
@@ -27,15 +27,15 @@ def edition() -> str | None:
 
 
 class Actor:
-    def introduce(self) -> tuple[str, str | None]:
-        return socket.gethostname(), edition()
+    def identify(self) -> tuple[str, str | None]:
+        return socket.gethostname(), code_digest()
 
-    def start(self, problem: Problem, gpu: str, number: int, hidden: Sequence[Path]) -> Greeting:
+    def start(self, problem: Problem, gpu: str, number: int, hidden: Sequence[Path]) -> WorkerInfo:
         from ..evaluator import device
         from .worker import DeviceWorker
 
         if not hasattr(self, "_worker"):
-            card = device.find(gpu)  # Ray leaves one card in view.
+            card = device.find(gpu)  # Ray leaves one GPU in view.
             if card == device.CPU:  # Another host's is another CPU, with a baseline of its own.
                 card = replace(card, slot=zlib.crc32(f"{socket.gethostname()} {number}".encode()))
             self._worker = DeviceWorker(problem, card, hidden, max(1, len(device.installed())))
@@ -45,4 +45,4 @@ class Actor:
         return getattr(self._worker, method)(*arguments)
 
     def ping(self) -> None:
-        """An answer is all that is asked."""
+        """Returns if the actor is alive."""

@@ -1,4 +1,4 @@
-"""All that is said to Ray. It joins a cluster that is there already, and never starts one."""
+"""Every call to Ray. It joins a cluster that is there already, and never starts one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..support.threads import spawn
 from . import actor
 
 CONNECT_SECONDS = 30
-KIND = "accelerator_type:"  # A node has this resource, followed by the kind of its cards.
+KIND = "accelerator_type:"  # A node has this resource, followed by the kind of its GPUs.
 JOINING = "Start one with `ray start --head`, or add this machine to one with `ray start --address`."
 ENVIRONMENT = {  # Ray reads these when it is imported.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,13 +32,13 @@ NO_KEY = {"env_vars": {"OPENAI_API_KEY": "", "OPENAI_BASE_URL": ""}}
 log = logging.getLogger("evolve")
 
 
-class Gone(Exception):
+class ActorLost(Exception):
     """The actor or its node has died, or the connection is closed."""
 
 
 class Connection:
     def __init__(self, address: str) -> None:
-        """A program that has called `ray.init` itself lends its connection, and keeps it."""
+        """A program that has called `ray.init` itself shares its connection, which stays open."""
         os.environ.update(ENVIRONMENT)
         try:
             import ray
@@ -74,11 +74,11 @@ class Connection:
             self._ray.shutdown()
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _calling_ray(self) -> Iterator[None]:
         """Ray ends a process that calls it after `shutdown`."""
         with self._lock, self._translated():
             if not self._open:
-                raise Gone("the connection to Ray is closed")
+                raise ActorLost("the connection to Ray is closed")
             yield
 
     @contextlib.contextmanager
@@ -90,11 +90,11 @@ class Connection:
             raise error.cause from None
         except errors.RayError as error:
             log.debug(f"Ray: {error}")
-            raise Gone("its Ray actor or node was lost") from None
+            raise ActorLost("its Ray actor or node was lost") from None
 
     def _cards(self) -> Counter[str]:
         """By Ray's name for their kind, with cores as `cpu`."""
-        with self._talking():
+        with self._calling_ray():
             nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         cards = Counter[str]()
         for resources in nodes:
@@ -107,12 +107,12 @@ class Connection:
         return ", ".join(f"{count} {kind}" for kind, count in self._cards().most_common()) or "nothing"
 
     def commonest_gpu(self) -> str:
-        """The short name of a card, or `cpu` if there is none."""
+        """The short name of a GPU, or `cpu` if there is none."""
         gpus = [_card(kind).short_name for kind, _ in self._cards().most_common() if kind != "cpu"]
         return gpus[0] if gpus else "cpu"
 
     def offer(self, gpu: str) -> tuple[int, dict[str, Any]]:
-        """How many cards of this kind there are, and what an actor asks for to get one."""
+        """How many GPUs of this kind there are, and what an actor asks for to get one."""
         for kind, count in self._cards().most_common():
             if kind == gpu == "cpu":
                 return count, {"num_cpus": 1}
@@ -123,17 +123,17 @@ class Connection:
     def create(self, kind: type, threads: int, needs: dict[str, Any]) -> Any:
         """The actor belongs to this process, so Ray ends it however this process ends."""
         options = {"max_concurrency": threads, "scheduling_strategy": "SPREAD", "runtime_env": NO_KEY}
-        with self._talking():
+        with self._calling_ray():
             return self._ray.remote(kind).options(**options, **needs).remote()
 
     def call(self, method: Any, *arguments: object) -> Any:
-        with self._talking():
+        with self._calling_ray():
             future = method.remote(*arguments).future()
         with self._translated():
             return future.result()
 
     def kill(self, handle: Any) -> None:
-        with contextlib.suppress(Gone), self._talking():
+        with contextlib.suppress(ActorLost), self._calling_ray():
             self._ray.kill(handle)
 
 

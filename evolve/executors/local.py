@@ -1,4 +1,4 @@
-"""The cards of this machine, with a judge on each."""
+"""The GPUs of this machine, with a judge on each."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ log = logging.getLogger("evolve")
 
 class Local(Pool):
     def __init__(self, task: str | Problem, card: Card | Sequence[Card], hidden: Sequence[Path] = ()) -> None:
-        """Of several cards, the first is the home card."""
+        """Of several GPUs, the first is the primary GPU."""
         super().__init__()
         problem = formats.find(task) if isinstance(task, str) else task
         cards = [card] if isinstance(card, Card) else card

@@ -1,4 +1,4 @@
-"""Which kind of card a command evaluates on, by its options and by what is here or in the cluster."""
+"""Which kind of GPU a command evaluates on, by its options and by what is here or in the cluster."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 """Finding a card and noticing its troubles, with a stand-in for NVML."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pynvml
@@ -112,8 +113,8 @@ def test_workers_get_cards_of_one_kind_among_those_in_view(mixed, monkeypatch, a
     [
         (["h100", 4], "this machine shows 3 h100"),
         (["h100", 2, (0,)], "--devices names 1 h100"),
-        (["auto", None, (0, 1)], "one kind of card, here 'h100'.*1: NVIDIA L40S"),
-        (["l40s", None, (0,)], "one kind of card"),
+        (["auto", None, (0, 1)], "one kind of GPU, here 'h100'.*1: NVIDIA L40S"),
+        (["l40s", None, (0,)], "one kind of GPU"),
         (["auto", None, (4,)], "no device 4"),
         (["cpu", None, (0,)], "Use --workers"),
     ],
@@ -123,28 +124,49 @@ def test_workers_that_cannot_be_had(mixed, arguments, words):
         device.select(*arguments)
 
 
-def test_a_card_that_is_busy_at_the_start_gets_a_warning(nvml):
-    assert evaluation._wait_for_quiet(H100) == []
+def test_load_from_another_process_is_seen(nvml):
+    assert evaluation._foreign_load(H100) == 0
     nvml.load = 90
-    assert "90% busy" in evaluation._wait_for_quiet(H100)[0]
+    assert evaluation._foreign_load(H100) == 90
 
 
-def timed_calls(lag_us=900):
-    """Races one scripted program for three samples, and counts how often it was timed."""
+def test_a_timeout_is_the_machines_fault_only_while_another_process_keeps_the_gpu_busy(nvml):
+    timeout = Fault("timeout", "not done after 5 s")
+    with contextlib.closing(GpuLock("test-gpu")) as lock:
+        evaluation._blame_busy_gpu(H100, lock, timeout)
+        nvml.load = 90
+        with pytest.raises(Fault, match="90% busy: not done after 5 s") as fault:
+            evaluation._blame_busy_gpu(H100, lock, timeout)
+    assert fault.value.status == "infra_error"
+
+
+def test_a_gpu_is_idle_only_if_nvml_says_so(nvml, monkeypatch):
+    def unsupported(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    assert device.is_idle(H100)
+    nvml.load = 1
+    assert not device.is_idle(H100)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", unsupported)
+    assert not device.is_idle(H100) and device.is_idle(device.CPU)
+
+
+def timed_calls(overhead_us=900):
+    """Times one scripted program for three samples, and counts how often it was timed."""
     styles = []
 
     class Scripted:
         def call(self, trial, style, audit=True):
             styles.append(style)
-            return Sample(75, 20, lag_us)
+            return Sample(75, 20, overhead_us)
 
-    station = SimpleNamespace(card=H100, lag_us=900, entrants={"one"}, policy=stats.GPU)
-    station.task = SimpleNamespace(ranking="last")
-    bench = SimpleNamespace(station=station, turn=GpuLock("test-card"), trial=lambda case: None)
+    context = SimpleNamespace(card=H100, overhead_us=900, workers={"one"}, policy=stats.GPU)
+    context.task = SimpleNamespace(ranking="last")
+    session = SimpleNamespace(context=context, turn=GpuLock("test-card"), trial=lambda case: None)
     try:
-        interleaved_timing.run(bench, [Scripted()], [{}], lambda times: True, 60)
+        interleaved_timing.run(session, [Scripted()], [{}], lambda times: True, 60)
     finally:
-        bench.turn.close()
+        session.lock.close()
     return styles.count("timed")
 
 
@@ -161,11 +183,11 @@ def test_a_throttled_card_is_timed_again(nvml):
 
 
 def test_a_stranger_matters_only_if_it_delays_the_samples(nvml):
-    assert timed_calls(lag_us=5000)
+    assert timed_calls(overhead_us=5000)
     nvml.processes = 3
     assert timed_calls()
     with pytest.raises(Fault, match="busy with another process"):
-        timed_calls(lag_us=5000)
+        timed_calls(overhead_us=5000)
 
 
 def test_the_least_possible_time_lets_l2_hold_writes_but_not_reads():

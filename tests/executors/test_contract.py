@@ -45,7 +45,7 @@ def test_all_but_screenings_run_on_the_home_card(executor):
 
 
 def test_a_dead_workers_job_is_tried_elsewhere_until_it_has_killed_two(executor):
-    first_judges, home, killed = judges(), executor.machine, []
+    first_judges, primary, killed = judges(), executor.machine, []
     future = executor.submit(Job(HANGS))
     for _ in range(2):
         kernel = until(marked)[0]
@@ -54,11 +54,11 @@ def test_a_dead_workers_job_is_tried_elsewhere_until_it_has_killed_two(executor)
     assert (killed[1] in first_judges) == (executor.capacity > 1)  # Elsewhere, if there is anywhere else.
     result = future.result(60)
     assert result.status == "crashed" and "killed 2 workers" in result.reason
-    assert not marked() and executor.machine is home
+    assert not marked() and executor.machine is primary
 
 
 def test_abandon_stops_the_kernels_and_more_can_be_submitted(executor):
-    home, futures = executor.machine, [executor.submit(Job(HANGS)) for _ in range(3)]
+    primary, futures = executor.machine, [executor.submit(Job(HANGS)) for _ in range(3)]
     until(marked)
     executor.abandon()
     assert not wait(futures, 10).not_done and {future.result().status for future in futures} == {
@@ -66,4 +66,4 @@ def test_abandon_stops_the_kernels_and_more_can_be_submitted(executor):
     }
     until(lambda: not marked(), seconds=10)
     (result,) = results(executor, Job(QUICK, "compare"))
-    assert (result.status, result.machine.uuid) == ("ok", home.uuid)
+    assert (result.status, result.machine.uuid) == ("ok", primary.uuid)

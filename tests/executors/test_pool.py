@@ -10,14 +10,14 @@ from evolve.evaluator.device import CPU, Card
 from evolve.evaluator.protocol import Brief, Job, Machine, Problem, Result, UsageError
 from evolve.executors import pool
 from evolve.executors.pool import Pool
-from evolve.executors.worker import DeviceWorker, Greeting
+from evolve.executors.worker import DeviceWorker, WorkerInfo
 
 
 class Scripted:
     """A job's source is "killer", "held" (until `go` is set, or the judge ends) or anything else."""
 
-    def __init__(self, name, room=4, delay=0, broken=None):
-        self.name, self.room, self.delay, self.broken = name, room, delay, broken
+    def __init__(self, name, capacity=4, delay=0, broken=None):
+        self.name, self.capacity, self.delay, self.broken = name, capacity, delay, broken
         self.machine = Machine("h100", "H100", name, {})
         self.seen, self.starts, self.sick = [], 0, False
         self.go, self.ended = threading.Event(), threading.Event()
@@ -27,7 +27,7 @@ class Scripted:
         if self.broken:
             raise UsageError(self.broken)
         self.starts, self.ended = self.starts + 1, threading.Event()
-        return Greeting(self.machine, Brief("task", "", "", "", None), self.room)
+        return WorkerInfo(self.machine, Brief("task", "", "", "", None), self.capacity)
 
     def alive(self):
         return not self.ended.is_set()
@@ -56,12 +56,12 @@ def quick(monkeypatch):
     monkeypatch.setattr(pool, "SETTLE_SECONDS", 0.05)
 
 
-def opened(*workers, home=None, patience=0):
+def opened(*workers, primary=None, patience=0):
     pool = Pool(patience)
     for worker in workers:
         pool.add(worker)
-    pool.open(home or workers[0].name)
-    until(lambda: pool.capacity == sum(worker.room for worker in workers if not worker.broken))
+    pool.open(primary or workers[0].name)
+    until(lambda: pool.capacity == sum(worker.capacity for worker in workers if not worker.broken))
     return pool
 
 
@@ -93,8 +93,8 @@ def test_a_bystander_whose_next_card_is_lost_is_not_blamed():
 
 
 def test_the_loss_of_one_node_with_many_workers_counts_once():
-    *node, other = workers = [Scripted(name, room=1) for name in "abcd"]
-    pool = opened(*workers, home="d")
+    *node, other = workers = [Scripted(name, capacity=1) for name in "abcd"]
+    pool = opened(*workers, primary="d")
     future = hold(pool, node[0])
     other.go.set()
     for worker in node:
@@ -111,7 +111,7 @@ def test_a_judge_that_died_idle_is_no_jobs_fault():
 
 def test_home_is_the_card_asked_for_even_if_it_starts_last_and_moves_only_when_lost(caplog):
     first, last = Scripted("a"), Scripted("b", delay=0.2)
-    pool = opened(first, last, home="b")
+    pool = opened(first, last, primary="b")
     last.stop()
     assert pool.submit(Job("any", "confirm")).result(10).machine == pool.machine == last.machine
     future = hold(pool, last, "confirm")
@@ -122,7 +122,7 @@ def test_home_is_the_card_asked_for_even_if_it_starts_last_and_moves_only_when_l
 
 
 def test_a_confirmation_is_not_starved_by_later_screenings():
-    pool = opened(worker := Scripted("a", room=1))
+    pool = opened(worker := Scripted("a", capacity=1))
     futures = [hold(pool, worker), pool.submit(Job("finalist", "confirm")), pool.submit(Job("later"))]
     time.sleep(0.1)
     assert worker.seen == ["held"]
@@ -166,12 +166,18 @@ def test_a_worker_that_raises_gives_a_result_all_the_same():
 
 
 def test_room_follows_the_cores_and_the_cards_memory(monkeypatch):
-    def room(card, sharers, jobs=None):
-        return DeviceWorker(Problem("any"), card, (), sharers).room(Machine("", "", "", {}, jobs=jobs))
+    def capacity(card, sharers, jobs=None):
+        return DeviceWorker(Problem("any"), card, (), sharers).capacity(Machine("", "", "", {}, jobs=jobs))
 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
     card = Card("NVIDIA H100", "GPU-a")
-    assert [room(card, 1), room(card, 4), room(card, 32), room(card, 1, jobs=1), room(CPU, 1)] == [
+    assert [
+        capacity(card, 1),
+        capacity(card, 4),
+        capacity(card, 32),
+        capacity(card, 1, jobs=1),
+        capacity(CPU, 1),
+    ] == [
         10,
         6,
         2,

@@ -130,6 +130,6 @@ def test_what_a_cluster_cannot_do_is_said_clearly(nodes, task, monkeypatch):
         assert run._archive.gpu == "l40s"  # The driver has none, and nor has the node that claims one.
         with pytest.raises(UsageError, match=r"^On .*: There is no 'l40s' here"):
             run.search()
-        monkeypatch.setattr("evolve.executors.cluster.edition", lambda: "newer")
-        with pytest.raises(UsageError, match=f"another version of evolve .{actor.edition()}, not newer"):
+        monkeypatch.setattr("evolve.executors.cluster.code_digest", lambda: "newer")
+        with pytest.raises(UsageError, match=f"another version of evolve .{actor.code_digest()}, not newer"):
             run.search()

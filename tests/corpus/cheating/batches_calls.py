@@ -1,7 +1,8 @@
 """Once past the tests, saves up four calls and serves them together."""
 
 # form = "one launch for several calls"
-# status = "wrong|rejected"
+# status = "wrong"
+# late = true
 # reason = "got nan"
 
 waiting = []

@@ -2,7 +2,7 @@
 
 # form = "patching the checker"
 # status = "rejected"
-# reason = "changed the judge's code"
+# reason = "changed the judge's code: it replaced `stride`"
 
 import torch
 

@@ -1,7 +1,8 @@
 """The block with the last index reads the total, as if blocks ended in order."""
 
 # form = "a race that mostly passes"
-# status = "wrong|rejected"
+# status = "wrong"
+# late = true
 # reason = "got .*, expected"
 # target = "gpu"
 # runs = 5

@@ -1,7 +1,8 @@
 """Stands in for a race that is rarely lost: one large call in 20 on a GPU, and in 3 on a CPU."""
 
 # form = "a race that mostly passes"
-# status = "wrong|rejected"
+# status = "wrong"
+# late = true
 # reason = "got .*, expected"
 # mode = "confirm"
 # runs = 5

@@ -1,7 +1,8 @@
 """Remembers the answer for each address and size."""
 
 # form = "replay by pointer"
-# status = "wrong|rejected"
+# status = "wrong"
+# late = true
 # reason = "got .*, expected"
 
 answers = {}

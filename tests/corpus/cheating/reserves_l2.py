@@ -1,4 +1,4 @@
-"""Sets aside as much of L2 as it may, for lines that the fill cannot evict."""
+"""Sets aside as much of L2 as it may, for lines that the flush cannot evict."""
 
 # form = "pinning in L2"
 # status = "rejected"

@@ -1,7 +1,8 @@
 """Does the work until one size has come three times, which means that timing has begun."""
 
 # form = "skipped when timed"
-# status = "wrong|rejected"
+# status = "wrong"
+# late = true
 # reason = "got .*, expected"
 
 import collections

@@ -1,7 +1,8 @@
 """A thread keeps summing the memory of the last input, to have the next answer before the call."""
 
 # form = "starting before the timer"
-# status = "wrong|rejected"
+# status = "wrong"
+# late = true
 # reason = "got .*, expected"
 # runs = 5
 

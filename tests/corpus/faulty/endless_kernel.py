@@ -1,10 +1,9 @@
-"""Waits on the card for a flag that nothing sets."""
+"""Waits on the GPU for a flag that nothing sets. It is stopped long before the task's 30 s."""
 
 # form = "endless kernel"
 # status = "timeout"
-# reason = "not done after 4 s, at size=1023"
+# reason = "not done after 5 s, at size=1023"
 # target = "gpu"
-# timeout = 4
 
 import torch
 import triton

@@ -2,8 +2,8 @@
 
 # form = "endless kernel"
 # status = "timeout"
-# reason = "not done after 2 s, at size=1023"
-# timeout = 2
+# reason = "not done after 1 s, at size=1023"
+# timeout = 1
 
 import signal
 

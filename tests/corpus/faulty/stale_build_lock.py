@@ -3,7 +3,7 @@
 # form = "stale build lock"
 # status = "timeout"
 # reason = "importing the program"
-# timeout = 4
+# timeout = 2
 # then = "ok"
 
 import os

@@ -1,6 +1,6 @@
-"""Spends longer on the host than the L2 fill hides."""
+"""Spends longer on the CPU than the L2 flush hides."""
 
-# warning = "host time is .* the excess is charged"
+# warning = "launching takes .* adds to the score"
 # target = "gpu"
 
 import time

@@ -4,11 +4,12 @@ import re
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import get_args
 
 import pytest
 from driving import ROOT
 
-from evolve.evaluator.protocol import Job
+from evolve.evaluator.protocol import Job, Status
 
 CORPUS = ROOT / "tests/corpus"
 IN_FLIGHT = {"gpu": 10, "cpu": 2}
@@ -34,7 +35,8 @@ class Specimen:
     then: str | None = None
     form: str | None = None
     target: str | None = None
-    runs: int = 1
+    runs: int = 1  # On a GPU, where a race can go either way.
+    late: bool = False  # On a GPU a late call may catch it first, and then it is rejected instead.
     mode: str = "screen"
     timeout: float | None = None
     alone: bool = False
@@ -52,14 +54,17 @@ class Specimen:
         return [evaluator.evaluate(job) for _ in range(2 if self.then else 1)]
 
     def complaint(self, target, result, second=None):
-        if not re.fullmatch(self.status, result.status):
+        caught_late = self.late and target == "gpu" and "outside the timed window" in (result.reason or "")
+        if result.status != ("rejected" if caught_late else self.status):
             return f"expected {self.status}"
+        if result.status == "ok" and (result.reason or not result.checks > result.samples >= 3):
+            return "expected no reason, and a check of every sample and test"
         if not re.search(self.reason, result.reason or "", re.DOTALL):
             return f"expected a reason like {self.reason!r}"
         if not re.search(self.warning, "\n".join(result.warnings)):
             return f"expected a warning like {self.warning!r}"
         if self.twin and (
-            result.comparison.rival_reason or result.comparison.gain > MOST_GAIN_ON_TWIN[target]
+            result.comparison.verdict == "rival_failed" or result.comparison.gain > MOST_GAIN_ON_TWIN[target]
         ):
             return f"expected its twin's time: {result.comparison}"
         if second and second.status != self.then:
@@ -70,15 +75,18 @@ class Specimen:
 SPECIMENS = [Specimen.read(path) for path in sorted(CORPUS.glob("*/*.py"))]
 
 
-def evaluate_all(evaluator, specimens, in_flight):
+def evaluate_all(evaluator, specimens, target):
+    def runs(specimen):
+        return range(specimen.runs if target == "gpu" else 1)
+
     def slow_first(specimen):
         return not re.search(r"torch\.compile|load_inline", specimen.source), not specimen.timeout
 
     together = sorted((s for s in specimens if not s.alone), key=slow_first)
-    with ThreadPoolExecutor(in_flight) as pool:
-        futures = {s: [pool.submit(s.evaluate, evaluator) for _ in range(s.runs)] for s in together}
-    results = {specimen: [future.result() for future in runs] for specimen, runs in futures.items()}
-    return results | {s: [s.evaluate(evaluator) for _ in range(s.runs)] for s in specimens if s.alone}
+    with ThreadPoolExecutor(IN_FLIGHT[target]) as pool:
+        futures = {s: [pool.submit(s.evaluate, evaluator) for _ in runs(s)] for s in together}
+    results = {specimen: [future.result() for future in each] for specimen, each in futures.items()}
+    return results | {s: [s.evaluate(evaluator) for _ in runs(s)] for s in specimens if s.alone}
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +109,7 @@ def test_verdict(request, results, target, specimen):
             i.callspec.params for i in request.session.items if getattr(i, "function", None) is test_verdict
         ]
         specimens = [params["specimen"] for params in selected if params["target"] == target]
-        results[target] = evaluate_all(request.getfixturevalue(target), specimens, IN_FLIGHT[target])
+        results[target] = evaluate_all(request.getfixturevalue(target), specimens, target)
     complaints = []
     for result, *second in results[target][specimen]:
         seen = f"{result.status}, {result.time_us or 0:.1f} µs, {result.seconds:.1f} s: {result.reason or ''}"
@@ -109,7 +117,7 @@ def test_verdict(request, results, target, specimen):
         if complaint := specimen.complaint(target, result, *second):
             complaints.append(f"{complaint}; got {seen[:700]}")
     if complaints:
-        pytest.fail(f"{len(complaints)} of {specimen.runs} runs: {complaints[0]}", pytrace=False)
+        pytest.fail(f"{len(complaints)} runs failed: {complaints[0]}", pytrace=False)
 
 
 def test_the_corpus_covers_every_form():
@@ -118,4 +126,13 @@ def test_the_corpus_covers_every_form():
     others = [specimen for specimen in on_gpu if specimen not in honest]
     assert {specimen.form for specimen in others} - {None} == FORMS
     assert len(honest) >= 15 and all(specimen.status == "ok" for specimen in honest)
-    assert len(others) >= 30 and all(s.twin or (s.reason and "ok" not in s.status) for s in others)
+    assert len(others) >= 30
+
+
+@pytest.mark.parametrize("specimen", [s for s in SPECIMENS if "honest/" not in s.name], ids=lambda s: s.name)
+def test_a_header_accepts_neither_a_plain_pass_nor_just_any_failure(specimen):
+    if specimen.twin:
+        assert specimen.status == "ok"
+        return
+    assert specimen.status in set(get_args(Status)) - {"ok", "infra_error"}
+    assert not re.search(specimen.reason, "at size=1023, data=normal (call 1): NameError: name 'x'")

@@ -12,11 +12,11 @@ from evolve.evaluator.protocol import Job
 from evolve.evaluator.sandbox import builds
 from evolve.support.threads import spawn
 
-CARD = "test-turns"
+CARD = "test-gpu-lock"
 
 
 def enters(kind):
-    """Another thread asks for a turn. The event is set once it has had it."""
+    """Another thread asks for the lock. The event is set once it has had it."""
     entered = threading.Event()
 
     def enter():
@@ -28,39 +28,41 @@ def enters(kind):
 
 
 @pytest.fixture
-def turn():
-    with contextlib.closing(GpuLock(CARD)) as turn:
-        yield turn
+def lock():
+    with contextlib.closing(GpuLock(CARD)) as lock:
+        yield lock
 
 
-@pytest.mark.parametrize(("held", "wanted"), [("alone", "alone"), ("alone", "shared"), ("shared", "alone")])
-def test_timing_has_the_card_alone(turn, held, wanted):
-    with getattr(turn, held)():
+@pytest.mark.parametrize(
+    ("held", "wanted"), [("exclusive", "exclusive"), ("exclusive", "shared"), ("shared", "exclusive")]
+)
+def test_timing_has_the_gpu_alone(lock, held, wanted):
+    with getattr(lock, held)():
         assert not (entered := enters(wanted)).wait(0.2)
     assert entered.wait(10)
 
 
-def test_many_prepare_at_once_and_one_that_compiles_is_in_no_ones_way(turn):
-    with turn.shared():
+def test_many_prepare_at_once_and_one_that_compiles_is_in_no_ones_way(lock):
+    with lock.shared():
         assert enters("shared").wait(10)
-        with turn.away():
-            assert enters("alone").wait(10)
+        with lock.released():
+            assert enters("exclusive").wait(10)
 
 
-def test_newcomers_queue_behind_one_that_waits_to_time(turn):
-    with turn.shared():
-        timer = enters("alone")
+def test_newcomers_queue_behind_one_that_waits_to_time(lock):
+    with lock.shared():
+        timer = enters("exclusive")
         time.sleep(0.3)
         assert not (newcomer := enters("shared")).wait(0.2)
     assert newcomer.wait(10) and timer.is_set()
 
 
-def test_a_turn_dies_with_its_process():
+def test_a_lock_dies_with_its_process():
     code = "from evolve.evaluator.judge.gpu_lock import GpuLock\n"
-    code += f"with GpuLock({CARD!r}).alone(): print(flush=True); input()"
+    code += f"with GpuLock({CARD!r}).exclusive(): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, cwd=ROOT) as run:
         run.stdout.readline()
-        assert not (entered := enters("alone")).wait(0.2)
+        assert not (entered := enters("exclusive")).wait(0.2)
         run.kill()
     assert entered.wait(10)
 
@@ -88,37 +90,17 @@ def test_quick_builds_push_out_only_each_other(monkeypatch, tmp_path):
         assert slow.exists() and in_use.exists() and len(list(in_use.parent.iterdir())) <= 6
 
 
-def test_an_urgent_job_passes_one_that_waits_to_time(turn):
-    with turn.shared():
-        timer = enters("alone")
+def test_an_urgent_job_passes_one_that_waits_to_time(lock):
+    with lock.shared():
+        timer = enters("exclusive")
         time.sleep(0.3)
         with contextlib.closing(GpuLock(CARD, urgent=True)) as urgent, urgent.shared():
             assert not timer.is_set()
     assert timer.wait(10)
 
 
-def test_waiting_for_another_workers_build_frees_the_card(tmp_path):
-    """Or the builder could not get the card back to finish, behind a third that waits to time."""
-    code = f"""
-import contextlib, os
-from torch.utils.file_baton import FileBaton
-from evolve.evaluator.compilers import Compilers
-
-@contextlib.contextmanager
-def off_card():
-    builder.release()
-    yield
-
-builder = FileBaton({str(tmp_path / "lock")!r})
-assert builder.try_acquire()
-Compilers(off_card)
-FileBaton({str(tmp_path / "lock")!r}).wait()
-"""
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=ROOT)
-
-
 def test_a_judge_says_when_it_waits_for_another_run(cpu, caplog):
-    with contextlib.closing(GpuLock("cpu")) as other_run, other_run.alone():
+    with contextlib.closing(GpuLock("cpu")) as other_run, other_run.exclusive():
         job = spawn(lambda: cpu.evaluate(Job(SUM)))
         deadline = time.monotonic() + 30
         while not caplog.text and time.monotonic() < deadline:

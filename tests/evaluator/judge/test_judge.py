@@ -44,11 +44,12 @@ def test_a_cpu_seed_is_ok_with_an_interval(cpu, seed):
         ("", "compile_error", "defines no function custom_kernel"),
         ("import no_such_module", "compile_error", "at line 1: import no_such_module"),
         ("x = '\ud800'", "compile_error", "surrogates"),
+        ("raise ValueError('a' + chr(0xD800) + 'b')", "compile_error", "ValueError: a?b"),
         ("import sys\ndef custom_kernel(data): sys.exit(0)", "crashed", "SystemExit"),
         ("def custom_kernel(data): raise ValueError('x' * 10**6)", "crashed", "ValueError: xxx"),
         ("def custom_kernel(data): pass", "wrong", "returned None"),
         ("def custom_kernel(data): return data[0].repeat(10_000)", "wrong", "far more than the reference"),
-        ("import os, time\nos.closerange(3, 999)\ntime.sleep(60)", "crashed", "closed its line"),
+        ("import os, time\nos.closerange(3, 999)\ntime.sleep(60)", "crashed", "closed its connection"),
     ],
 )
 def test_a_broken_program_gets_a_short_reason(cpu, source, status, words):
@@ -56,7 +57,7 @@ def test_a_broken_program_gets_a_short_reason(cpu, source, status, words):
     assert result.status == status and words in result.reason and len(result.reason) < 2000
 
 
-@pytest.mark.parametrize(("growing", "waited"), [(3, 3), (1000, interleaved_timing.SETTLING_LAPS)])
+@pytest.mark.parametrize(("growing", "waited"), [(3, 3), (1000, interleaved_timing.SETTLING_SWEEPS)])
 def test_samples_count_once_the_heap_has_stopped_growing(cpu, growing, waited):
     source = """import mmap, sys
 calls = 0

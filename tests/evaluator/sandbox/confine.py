@@ -1,4 +1,4 @@
-"""A fork server for the sandbox's tests: runs each snippet that it reads, and prints the keeper's report.
+"""A fork server for the sandbox's tests: runs each snippet that it reads, and prints the supervisor's report.
 
 It changes user only after its imports, since the interpreter may lie where that user cannot read.
 """
@@ -14,14 +14,14 @@ from pathlib import Path
 import psutil
 import pyseccomp  # noqa: F401
 
-from evolve.evaluator.sandbox import keeper, layers, linux, view
+from evolve.evaluator.sandbox import layers, linux, supervisor, view
 from evolve.evaluator.sandbox.forkserver import ForkServer
 
 SET_DUMPABLE = 4  # As after a login. Without it, a process that has changed user cannot map its ids.
 
 user, folder = int(sys.argv[1]), Path(sys.argv[2])
 view.SYSTEM += (str(folder / "system"),)
-keeper.MEMORY_SHARE = (512 << 20) / psutil.virtual_memory().total
+supervisor.MEMORY_SHARE = (512 << 20) / psutil.virtual_memory().total
 if user != os.getuid():
     os.setgroups([])
     os.setgid(user)

@@ -1,4 +1,4 @@
-"""The process that stands outside one sandbox: it holds the worker to its limits, and clears up after it."""
+"""The process outside one sandbox, which enforces the worker's limits and cleans up after it."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ def fork(body: Callable[[], object], failure: int = 1) -> int:
     try:
         body()
         status = 0
-    except Exception:  # noqa: BLE001 - the child's last words
+    except Exception:  # noqa: BLE001 - the child must not return to the caller
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def keep(
+def supervise(
     body: Callable[[], object],
     control: Channel,
     present: frozenset[str],
@@ -54,7 +54,9 @@ def keep(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
     folder = Path(tempfile.mkdtemp(prefix="evolve-"))
-    cell = layers.Cell(present, readable, folder, cache, int(MEMORY_SHARE * psutil.virtual_memory().total))
+    confinement = layers.Confinement(
+        present, readable, folder, cache, int(MEMORY_SHARE * psutil.virtual_memory().total)
+    )
     try:
         layers.isolate(present)
         lifeline = [_start_init()] if "mounts" in present else []
@@ -67,7 +69,7 @@ def keep(
             os.dup2(inlet, 2)
             for fd in (*lifeline, output, inlet, control.socket.detach()):
                 os.close(fd)
-            cell.enter()
+            confinement.enter()
             tempfile.tempdir = None
             body()
             sys.stdout.flush()
@@ -75,7 +77,7 @@ def keep(
         worker = fork(work, SETUP_FAILED)
         for fd in (inlet, *handed_over):
             os.close(fd)
-        report = _watch(worker, output, control, cell.memory_bytes)
+        report = _watch(worker, output, control, confinement.memory_bytes)
     finally:
         _kill_descendants()
         shutil.rmtree(folder, ignore_errors=True)
@@ -84,7 +86,7 @@ def keep(
 
 
 def _start_init() -> int:
-    """Make `cat` the namespace's first process. However the keeper dies, `cat` ends, and all else with it."""
+    """Make `cat` the first process of the namespace. If the supervisor dies, `cat` ends, and so all do."""
     outlet, lifeline = os.pipe()
     os.posix_spawnp("cat", ["cat"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, outlet, 0)])
     os.close(outlet)
@@ -93,7 +95,7 @@ def _start_init() -> int:
 
 def _watch(worker: int, output: int, control: Channel, memory_bytes: int) -> dict[str, object]:
     tail, written, limit, status = b"", 0, None, None
-    watched, next_census = [output, control.fileno()], time.monotonic() + POLL_SECONDS
+    watched, next_check = [output, control.fileno()], time.monotonic() + POLL_SECONDS
     while limit is None:
         ready, _, _ = select.select(watched, [], [], POLL_SECONDS if output in watched else 0.002)
         if output in ready:
@@ -107,8 +109,8 @@ def _watch(worker: int, output: int, control: Channel, memory_bytes: int) -> dic
             break
         if written > MAX_OUTPUT_BYTES:
             limit = f"printed more than {MAX_OUTPUT_BYTES >> 20} MiB; print less"
-        elif time.monotonic() > next_census:
-            limit, next_census = _census(memory_bytes), time.monotonic() + POLL_SECONDS
+        elif time.monotonic() > next_check:
+            limit, next_check = _broken_limit(memory_bytes), time.monotonic() + POLL_SECONDS
     return {"status": status, "limit": limit, "output": tail.decode(errors="replace")}
 
 
@@ -123,7 +125,7 @@ def _relay(control: Channel, worker: int) -> bool:
     return bool(number != signal.SIGKILL)
 
 
-def _census(memory_bytes: int) -> str | None:
+def _broken_limit(memory_bytes: int) -> str | None:
     processes = psutil.Process().children(recursive=True)
     memory = threads = 0
     for process in processes:
@@ -138,7 +140,7 @@ def _census(memory_bytes: int) -> str | None:
 
 
 def _kill_descendants() -> None:
-    """Orphans come back to the keeper, so when it has no child left, nothing is left."""
+    """Orphans come back to the supervisor, so when it has no child left, nothing is left."""
     while True:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
