@@ -103,5 +103,10 @@ class Task(ABC):
         )
 
 
+def returning(expression: str) -> str:
+    """A program that is one PyTorch expression of `data`."""
+    return f"import torch\n\n\ndef custom_kernel(data):\n    return {expression}\n"
+
+
 def label(case: Case) -> str:
     return ", ".join(f"{key}={value}" for key, value in case.items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -57,9 +58,11 @@ def require(problem: Problem) -> None:
 def load(problem: Problem, device: torch.device) -> Task:
     """The task, on the machine that will run it."""
     require(problem)
-    return get(problem.format).task(problem, device)
+    task: Task = pkgutil.resolve_name(get(problem.format).task)(problem, device)
+    return task
 
 
 def brief(problem: Problem, device: torch.device) -> Brief:
     """The task in words. This works on any machine: it needs neither the device nor the task's packages."""
-    return get(problem.format).task(problem, device).brief()
+    task: Task = pkgutil.resolve_name(get(problem.format).task)(problem, device)
+    return task.brief()

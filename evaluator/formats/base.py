@@ -1,19 +1,11 @@
 """What each format provides."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..protocol import Brief, Problem
-
-if TYPE_CHECKING:
-    import torch
-
-    from ..task import Task
 
 COMPILE_MODE_KNOB = 'MODE = "default"  # knob: "default", "max-autotune-no-cudagraphs"'
 
@@ -34,9 +26,10 @@ class Target:
 
 
 class Format(ABC):
-    """One way to state a task. Only `task` may import torch, and no method runs the task's own code."""
+    """One way to state a task. No method imports torch or runs the task's own code."""
 
     accepts: str  # What `--task` names, in words for a message.
+    task: str  # As `module:name`, what builds the `Task` from a problem and a device. It may import torch.
     entry_point = "custom_kernel(data)"  # What a candidate defines.
     package_remedy = "Install it."
 
@@ -50,9 +43,6 @@ class Format(ABC):
     @abstractmethod
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         """The programs that a search starts from, by the name that each is shown under."""
-
-    @abstractmethod
-    def task(self, problem: Problem, device: torch.device) -> Task: ...
 
     def default_export(self, brief: Brief) -> str:
         return "submission" if brief.leaderboard else "plain"

@@ -1,19 +1,11 @@
 """A built-in task, given by its name. Its code is in `tasks/`, and its seeds are in `seeds/`."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .. import device, tasks
 from ..protocol import Problem
 from .base import Format, Target
-
-if TYPE_CHECKING:
-    import torch
-
-    from ..task import Task
 
 SEEDS = Path(__file__).parents[2] / "seeds"
 # A seed that runs only on some GPUs has such a line, with one compute capability, a range or a minimum.
@@ -22,6 +14,7 @@ NEEDS = re.compile(r"^# Needs compute capability (\d+\.\d+)(?: to (\d+\.\d+)|( o
 
 class BuiltInFormat(Format):
     accepts = "a built-in task's name"
+    task = f"{tasks.__name__}:from_problem"
 
     def recognises(self, target: Target) -> bool:
         return target.text in tasks.names()
@@ -31,9 +24,6 @@ class BuiltInFormat(Format):
 
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         return {path.name: path.read_text(encoding="utf-8") for path in built_in_seeds(problem.name, gpu)}
-
-    def task(self, problem: Problem, device: torch.device) -> Task:
-        return tasks.load(problem.name, device)
 
 
 def built_in_seeds(task: str, gpu: str) -> list[Path]:

@@ -9,7 +9,7 @@ import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..protocol import UsageError
+from ..protocol import Problem, UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -41,3 +41,7 @@ def summary(name: str) -> str:
 def load(name: str, device: torch.device) -> Task:
     task: Task = importlib.import_module(f"{__name__}.{resolve(name)}").TASK(device)
     return task
+
+
+def from_problem(problem: Problem, device: torch.device) -> Task:
+    return load(problem.name, device)

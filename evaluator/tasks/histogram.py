@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..task import Case, Task
+from ..task import Case, Task, returning
 
 BINS = 256
 
@@ -20,13 +20,7 @@ Count bytes. `custom_kernel((x, out))` gets `x`, a contiguous uint8 tensor whose
 and `out`, an uninitialised int64 tensor of shape (256,). The bytes are uniform, except that `contention`
 percent of them, at random places, are set to one random value. It returns the exact count of each value as
 an int64 tensor of shape (256,), in `out` or a new tensor."""
-    baseline = """\
-import torch
-
-
-def custom_kernel(data):
-    return torch.bincount(data[0], minlength=256)
-"""
+    baseline = returning("torch.bincount(data[0], minlength=256)")
     baseline_name = "torch.bincount"
     outputs = (1,)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..task import Case, Task
+from ..task import Case, Task, returning
 
 
 class MatMul(Task):
@@ -18,14 +18,7 @@ and (m, n), where m, n and k are multiples of 16. `a` and `b` are uniform in 0 t
 uninitialised. It returns the product as float16, in `out` or a new tensor. Every element must equal that of
 torch's `a @ b`. On a GPU that means rounding as cuBLAS does: tensor cores with one float32 accumulator for
 each element, through k in order, with no split of k."""
-    baseline = """\
-import torch
-
-
-def custom_kernel(data):
-    a, b, out = data
-    return torch.mm(a, b, out=out)
-"""
+    baseline = returning("torch.mm(data[0], data[1], out=data[2])")
     baseline_name = "torch.mm"
     outputs = (2,)
     tolerance = 0.0  # The leaderboard's 1e-5 is less than one ulp of float16.

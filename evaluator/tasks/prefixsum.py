@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..closeness import difference
-from ..task import Case, Task
+from ..task import Case, Task, returning
 
 LONGEST_CHAIN = 1 << 20  # Dependent additions allowed for: one per tile of 256, at the ranked size.
 PIECE = 1 << 25
@@ -24,9 +24,7 @@ Scan a vector. `custom_kernel((x, out))` gets `x`, a contiguous float32 tensor o
 largest magnitude in `x.double().cumsum(0)`, and sums of small integers must be exact. Where a sum is near
 zero the leaderboard allows only `1e-5 * sqrt(n)`, so do not carry a float32 total through every tile in
 turn."""
-    baseline = (
-        "import torch\n\n\ndef custom_kernel(data):\n    return torch.cumsum(data[0], 0, out=data[1])\n"
-    )
+    baseline = returning("torch.cumsum(data[0], 0, out=data[1])")
     baseline_name = "torch.cumsum"
     outputs = (1,)
     timeout = 60.0  # A program may build CUB with nvcc.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..task import Case, Task
+from ..task import Case, Task, returning
 
 # The leaderboard adds a case's seed to its values. Here that is the `offset`, and the seed stays secret.
 TESTS = {1023: 4242, 1024: 5236, 1025: 1001, 2048: 5531, 4096: 9173}
@@ -26,7 +26,7 @@ it must not change, and `out`, an uninitialised tensor like it. It returns the v
 normally in `out`, exactly equal to `torch.sort(x).values`. The timed data is a roughly square matrix,
 flattened, whose row i is `randn + offset + i`; the offset is up to 1,300 above the case's. The result must be
 right for any other values too: negative, repeated, infinite, subnormal, in any order. There is no NaN."""
-    baseline = "import torch\n\n\ndef custom_kernel(data):\n    return torch.sort(data[0]).values\n"
+    baseline = returning("torch.sort(data[0]).values")
     baseline_name = "torch.sort"
     outputs = (1,)
     timeout = 90.0  # A program may build CUB with nvcc.

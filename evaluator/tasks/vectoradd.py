@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..task import Case, Task
+from ..task import Case, Task, returning
 
 
 class VectorAdd(Task):
@@ -16,14 +16,7 @@ class VectorAdd(Task):
 Add two matrices. `custom_kernel((a, b, out))` gets three contiguous float16 tensors of shape (size, size),
 for any size from 1 up. `a` and `b` are standard normal, and `out` is uninitialised. It returns `a + b` as
 float16, in `out` or a new tensor. Every element must equal the correctly rounded sum."""
-    baseline = """\
-import torch
-
-
-def custom_kernel(data):
-    a, b, out = data
-    return torch.add(a, b, out=out)
-"""
+    baseline = returning("torch.add(data[0], data[1], out=data[2])")
     baseline_name = "torch.add"
     outputs = (2,)
     tolerance = 0.0  # The leaderboard's 1e-5 is less than one ulp of float16.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..task import Case, Task
+from ..task import Case, Task, returning
 
 RTOL, ATOL = 1e-5, 1e-8
 CHUNK = 1 << 16
@@ -24,7 +24,7 @@ Sum a vector. `custom_kernel((x, out))` gets `x`, a contiguous float32 tensor of
 of shape () on the same device. The data is `randn * scale + offset`, with scale in 0.1 to 10 and offset
 within 100 of zero. The result must be within a relative 1e-5 of `x.double().sum()`, on every seed, and every
 element must be counted exactly once."""
-    baseline = "import torch\n\n\ndef custom_kernel(data):\n    return torch.sum(data[0])\n"
+    baseline = returning("torch.sum(data[0])")
     baseline_name = "torch.sum"
     outputs = (1,)
 

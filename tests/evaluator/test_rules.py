@@ -86,7 +86,7 @@ def test_what_the_server_refuses_is_explained(source, words):
 
 
 def test_code_for_another_card_is_told_so():
-    assert "names sm_100, and this card is sm_90" in reasons.architecture_hint("-arch=sm_100", "sm_90")
+    assert "names sm_100, and this GPU is sm_90" in reasons.architecture_hint("-arch=sm_100", "sm_90")
     assert not reasons.architecture_hint("-arch=sm_90a -arch=sm_100", "sm_90")
     assert not reasons.architecture_hint("-arch=sm_100", "x86_64")
 

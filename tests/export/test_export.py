@@ -51,7 +51,7 @@ def test_a_kernelbench_export_names_its_backend(code, backend):
     archive.move_to(synthetic.CARD, synthetic.replace(synthetic.BRIEF, format="kernelbench"))
     candidate = archive.add(f"{code}\ndef kernel(): ...\n", "seed", "")
     archive.record(candidate, "confirm", synthetic.timed(80, True))
-    assert f"backend={backend}." in evolve("export")
+    assert f"backend={backend}." in exported()[2]
 
 
 def test_a_gpu_with_no_leaderboard_gets_no_gpu_line():
@@ -139,10 +139,10 @@ def test_a_cpu_kernel_needs_no_sanitizer():
     assert "sanitizer" not in exported()[2]
 
 
-@pytest.mark.parametrize("target", ["runs/r/archive.sqlite", "runs", "runs/r/best.py/x.py"])
-def test_a_bad_target_loses_nothing(target):
+def test_a_bad_target_loses_nothing():
     confirmed(SUM)
-    assert "-o" in evolve("export", "-o", target, status=2)
+    for target in ("runs/r/archive.sqlite", "runs", "runs/r/best.py/x.py"):
+        assert "-o" in evolve("export", "-o", target, status=2)
     assert "Wrote" in evolve("export")
 
 

@@ -1,16 +1,7 @@
 """A GPU MODE problem: a folder with a task.yml."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from ...protocol import Problem
 from ..base import COMPILE_MODE_KNOB, Format, Target
-
-if TYPE_CHECKING:
-    import torch
-
-    from ...task import Task
 
 EAGER = "from reference import ref_kernel\n\n\ndef custom_kernel(data):\n    return ref_kernel(data)\n"
 COMPILED = """\
@@ -31,6 +22,7 @@ def custom_kernel(data):
 
 class GpuModeFormat(Format):
     accepts = "a GPU MODE problem's folder"
+    task = f"{__name__}.task:GpuMode"
     package_remedy = "Install it, or list its file under `files` in task.yml."
 
     def recognises(self, target: Target) -> bool:
@@ -48,11 +40,6 @@ class GpuModeFormat(Format):
             "the reference": EAGER,
             "torch.compile": COMPILED.format(mode=COMPILE_MODE_KNOB, shapes=shapes),
         }
-
-    def task(self, problem: Problem, device: torch.device) -> Task:
-        from .task import GpuMode
-
-        return GpuMode(problem, device)
 
 
 FORMAT = GpuModeFormat()

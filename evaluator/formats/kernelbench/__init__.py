@@ -1,17 +1,8 @@
 """A KernelBench problem: one file with a model and its inputs."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from ...protocol import Brief, Problem, UsageError
 from .. import sources
 from ..base import COMPILE_MODE_KNOB, Format, Target
-
-if TYPE_CHECKING:
-    import torch
-
-    from ...task import Task
 
 # Each of these follows the problem's own source.
 EAGER = "\n\n\nclass ModelNew(Model):\n    pass\n"
@@ -30,6 +21,7 @@ class ModelNew(Model):
 
 class KernelBenchFormat(Format):
     accepts = "a KernelBench .py file"
+    task = f"{__name__}.task:KernelBench"
     entry_point = "ModelNew"
 
     def recognises(self, target: Target) -> bool:
@@ -51,11 +43,6 @@ class KernelBenchFormat(Format):
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         source = problem.files["reference.py"].rstrip()
         return {"the reference": source + EAGER, "torch.compile": source + COMPILED}
-
-    def task(self, problem: Problem, device: torch.device) -> Task:
-        from .task import KernelBench
-
-        return KernelBench(problem, device)
 
     def default_export(self, brief: Brief) -> str:
         return "kernelbench"

@@ -268,7 +268,7 @@ def test_inductors_code_is_cut_down_to_its_kernels_and_calls():
 
 
 def test_a_job_waits_until_its_programs_fit():
-    seats, seated = memory.Seats(2), threading.Event()
+    seats, seated = memory.MemorySlots(2), threading.Event()
 
     def contest():
         with seats.taken(3):  # More than there are, so it takes them all.

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from evolve import Run
-from evolve.evaluator import formats
+from evolve.evaluator import formats, tasks
 from evolve.evaluator.protocol import Problem, UsageError
 
 TASK = """\
@@ -313,6 +313,8 @@ def test_a_kernelbench_file():
 
 def test_a_new_format_is_one_module_and_one_name(monkeypatch):
     class Functions(type(formats.get("built_in"))):
+        task = f"{formats.__name__}.functions:build"
+
         def recognises(self, target):
             return ":" in target.text
 
@@ -322,10 +324,8 @@ def test_a_new_format_is_one_module_and_one_name(monkeypatch):
         def seeds(self, problem, gpu):
             return {"the original": f"from ops import {problem.name}\n"}
 
-        def task(self, problem, device):
-            return super().task(Problem("vectorsum"), device)
-
-    monkeypatch.setitem(sys.modules, f"{formats.__name__}.functions", SimpleNamespace(FORMAT=Functions()))
+    module = SimpleNamespace(FORMAT=Functions(), build=lambda _, device: tasks.load("vectorsum", device))
+    monkeypatch.setitem(sys.modules, f"{formats.__name__}.functions", module)
     with monkeypatch.context() as patch:
         patch.setattr(formats, "NAMES", (*formats.NAMES, "functions"))
         run = Run.create(task="ops:swiglu", gpu="h100", queue_only=True)

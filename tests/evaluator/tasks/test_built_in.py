@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch
 from evolve import Run
 from evolve.evaluator import device, rules, tasks
 from evolve.evaluator.client import Evaluator
+from evolve.evaluator.judge.trial import Trial
 from evolve.evaluator.protocol import Job
 from evolve.search.creation import built_in_seeds
 
@@ -18,33 +21,49 @@ GPU_SEEDS = [path for name in tasks.names() for path in built_in_seeds(name, "h1
 every_task = pytest.mark.parametrize("name", tasks.names())
 
 
-def short(path):
-    return f"{path.parent.name}/{path.stem}"
-
-
 def on_cpu(name):
     return tasks.load(name, torch.device("cpu"))
 
 
-def faults(name, card, gpu):
+def faults(judge, name, gpu):
     """Each seed that the judge does not pass, with the reason."""
     seeds = built_in_seeds(name, gpu)
     assert seeds
-    with contextlib.closing(Evaluator(name, card)) as judge:
-        results = {path.name: judge.evaluate(Job(path.read_text())) for path in seeds}
+    results = {path.name: judge.evaluate(Job(path.read_text())) for path in seeds}
     return {seed: (result.status, result.reason) for seed, result in results.items() if result.status != "ok"}
 
 
 @every_task
-def test_cpu_seeds_pass_the_judge(name):
-    assert not faults(name, device.CPU, "cpu")
+def test_the_baseline_and_the_cpu_seeds_are_right_at_every_case(name, tmp_path):
+    """By the judge's own comparison, but in this process: a judge for each task would take a minute."""
+    task = on_cpu(name)
+    (baseline := tmp_path / "baseline.py").write_text(task.baseline)
+    with torch.backends.cudnn.flags():  # Restores the flags that conv2d's baseline sets.
+        programs = [baseline, *built_in_seeds(name, "cpu")]
+        kernels = {path.name: runpy.run_path(str(path))["custom_kernel"] for path in programs}
+    assert len(kernels) > 1
+    for case in [*task.tests(), *task.benchmarks()]:
+        trial = Trial(task, case)
+        for program, kernel in kernels.items():
+            data = [x.clone() for x in trial.data]
+            for index in task.outputs:
+                data[index].view(torch.uint8).fill_(0xFF)
+            assert trial.mismatch(kernel(tuple(data))) is None, (program, case)
+            assert all(torch.equal(x, trial.data[i]) for i, x in enumerate(data) if i not in task.outputs)
+
+
+def test_cpu_seeds_pass_the_judge(cpu):
+    assert not faults(cpu, "vectorsum", "cpu")
+    with contextlib.closing(Evaluator("matmul", device.CPU)) as judge:  # Two inputs, in float16.
+        assert not faults(judge, "matmul", "cpu")
 
 
 @pytest.mark.gpu
 @every_task
 def test_gpu_seeds_pass_the_judge(name):
     card = device.find("auto")
-    assert not faults(name, card, card.short_name)
+    with contextlib.closing(Evaluator(name, card)) as judge:
+        assert not faults(judge, name, card.short_name)
 
 
 @every_task
@@ -87,9 +106,11 @@ def test_conv2d_gives_submissions_a_context_that_turns_tf32_off():
     assert torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.parametrize("seed", GPU_SEEDS, ids=short)
-def test_gpu_seed_obeys_the_submission_rules(seed):
-    assert rules.violation(rules.with_header(seed.read_text(), f"{seed.parent.name}_v2", "h100")) is None
+def test_the_gpu_seeds_obey_the_submission_rules():
+    submissions = [rules.with_header(p.read_text(), f"{p.parent.name}_v2", "h100") for p in GPU_SEEDS]
+    with ThreadPoolExecutor(2) as pool:
+        violations = dict(zip(GPU_SEEDS, pool.map(rules.violation, submissions), strict=True))
+    assert violations and violations == dict.fromkeys(GPU_SEEDS)
 
 
 @every_task
