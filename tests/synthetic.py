@@ -4,7 +4,7 @@ import math
 import random
 import time
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from evolve.evaluator.protocol import Brief, CaseTime, Comparison, Kernel, Machine, Problem, Result
 from evolve.programs import program
@@ -157,7 +157,7 @@ def of_a_user(folder, trace):
     problem = Problem("my_attention", "gpu_mode", {"reference.py": code, "task.py": code})
     archive.move_to(CARD, Brief("attn", "", "20 cases, by their geometric mean", "the reference", None))
     with archive.store.transaction():
-        archive.store.put("problem", asdict(problem))
+        archive.describe(problem)
     shared = "heads=128, head_dimension=128, hidden_dimension=7168, distribution=normal, seed=9371"
     cases = [
         CaseTime(f"batch={1 + n % 4}, {shared}, length={128 << n // 4}", 9 * 1.3**n, 10 * 1.28**n, 4096)

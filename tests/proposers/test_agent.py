@@ -15,6 +15,8 @@ from evolve.proposers.llm.client import Reply
 from evolve.search.creation import built_in_seeds
 from evolve.settings import Settings
 
+REJECTED = {"status": "rejected", "reason": "writes into its input"}
+
 
 @pytest.fixture
 def study(archive):
@@ -28,7 +30,7 @@ def answer(study, source, result, idea="an idea"):
     return candidate
 
 
-def test_a_prompt_has_the_task_the_card_the_parent_and_the_hint_as_text(study):
+def test_a_prompt_has_the_task_the_gpu_the_parent_and_the_hint_as_text(study):
     seed = study.archive.candidate(study.archive.population.elites()[0].best)
     study.archive.record(seed, "profile", Result("ok", counters={"sum_tiles: L2 hit rate": "3"}))
     prompt = study.ask().prompt
@@ -120,11 +122,41 @@ def test_a_ticket_is_used_once(study):
     assert study.tell(first.id, fenced(SUM + "a = 2\n")).status == "queued"
 
 
-def test_a_kernel_that_writes_its_input_can_be_a_parent(archive):
-    writer = archive.add(SUM, "tuner", "")
-    archive.record(writer, "screen", timed(80, status="rejected", reason="writes into its input"))
-    ticket = Study(archive, Settings()).ask()
-    assert ticket.parent == writer.id and "writes into its input" in ticket.prompt
+def test_a_seed_that_writes_its_input_is_sent_back_and_then_rewritten(archive):
+    writer = archive.add(SUM, "seed", "")
+    archive.record(writer, "screen", timed(80, **REJECTED))
+    tickets = [Study(archive, Settings()).ask() for _ in range(2)]
+    assert [(each.operator, each.parent) for each in tickets] == [
+        ("repair", writer.id),
+        ("rewrite", writer.id),
+    ]
+    assert all("writes into its input" in each.prompt for each in tickets)
+
+
+def test_the_time_of_a_kernel_that_is_rejected_later_is_in_no_prompt(study):
+    archive, source = study.archive, SUM + "K = 0  # knob: 0, 1, 2\n"
+    writer = answer(study, source, timed(11), "write to the input")
+    for value, time_us in ((1, 71), (2, 72)):
+        variant = archive.add(source.replace("K = 0", f"K = {value}"), "tuner", "", writer)
+        archive.record(variant, "screen", timed(time_us))
+    child = answer(study, SUM + "a = 1\n", timed(95), "go on from there")
+    assert child.parent == writer.id and "from a parent at 11.00" in study.ask().prompt
+    archive.record(writer, "confirm", timed(11, **REJECTED))
+    tickets = [study.ask() for _ in range(12)]
+    assert not [each for each in tickets if writer.id in (each.parent, each.others) or "11.00" in each.prompt]
+    assert any("K tried: 1: 71.00, 2: 72.00" in each.prompt for each in tickets)
+
+
+def test_the_bandit_gives_nothing_for_a_kernel_that_is_rejected_later(study):
+    for n in range(20):
+        model, time_us = ("cheat", 10) if n % 2 else ("honest", 95)
+        child = answer(study, SUM + f"a = {n}\n", timed(time_us))
+        study.charge(child.ticket, Reply("", model, 1, 1, None, False))
+        if model == "cheat":
+            study.archive.record(child, "confirm", timed(time_us, **REJECTED))
+    chance = random.Random(0)
+    chosen = [bandit.choose(study.store, ("honest", "cheat"), chance) for _ in range(200)]
+    assert chosen.count("honest") > 150
 
 
 def test_a_folder_overrides_one_template_and_keeps_the_rest(study):
@@ -155,7 +187,7 @@ def test_the_bandit_favours_the_model_that_brings_gains(study):
     for n in range(60):
         chosen.append(model := bandit.choose(study.store, ("idle", "keen"), chance))
         child = answer(study, SUM + f"a = {n}\n", timed(88 - n if model == "keen" else 99))
-        study.charge(child.ticket, model, 1, 1, None)
+        study.charge(child.ticket, Reply("", model, 1, 1, None, False))
     assert "idle" in chosen and chosen[20:].count("keen") >= 34
 
 

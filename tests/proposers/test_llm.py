@@ -11,7 +11,7 @@ from endpoint import Endpoint, Raw, completion
 
 from evolve import Run, UsageError
 from evolve.cli import doctor
-from evolve.proposers.agent import Study, spending
+from evolve.proposers.agent import spending
 from evolve.proposers.llm import proposer as llm
 from evolve.settings import Settings
 from evolve.storage.records import Ticket
@@ -102,11 +102,11 @@ def test_with_no_usable_model_the_tuner_goes_on_unless_the_llm_was_asked_for(
 
 def test_an_endpoint_that_comes_up_with_no_usable_model_stops_only_the_llm(keyed, caplog):
     with keyed(distinct(), DOWN) as endpoint:
-        proposer = llm.Llm(Study(made()._archive, Settings()), Settings())
+        proposer = llm.Llm(made()._archive, Settings())
         assert proposer.trouble and proposer.will_retry
         endpoint.models = UNUSABLE
         while proposer.will_retry:
-            assert not proposer.propose(hungry=True)
+            assert not proposer.propose()
             time.sleep(0.01)
             proposer.collect()
     assert proposer.stuck and not proposer.trouble and caplog.text.count("no usable model") == 1
@@ -283,7 +283,7 @@ def test_a_cap_on_cost_is_not_ignored_where_the_price_is_unknown():
     assert len(endpoint.requests) == 1
 
 
-def test_a_run_is_filled_without_its_card_and_keeps_every_prompt_and_reply():
+def test_a_run_is_filled_without_its_gpu_and_keeps_every_prompt_and_reply():
     evolve("run", "--task", "vectorsum", "--gpu", "B999", "--queue-only", "--seed-file", saved("s.py", SUM))
     with Endpoint(distinct()) as endpoint:
         evolve("propose", "-n", "3", "--base-url", endpoint.url, "--hint", "Use the force.")
@@ -292,6 +292,24 @@ def test_a_run_is_filled_without_its_card_and_keeps_every_prompt_and_reply():
     assert sorted(t.prompt for t in tickets) == sorted(request.prompt for request in endpoint.requests)
     assert all("MARK" in t.reply and "Use the force." in t.prompt and "b999" in t.prompt for t in tickets)
     assert "'b999', which is not here" in evolve("resume", status=2)
+
+
+def test_half_a_surrogate_pair_in_a_reply_a_hint_or_a_file_name_crashes_nothing():
+    half = "\udcff"  # How Python passes on a byte of an argument or a file name that is not UTF-8.
+    reply = fenced(f"{SUM}a = 1  # {half}\n", f"an idea {half}")
+    run = Run.create(
+        task="vectorsum", gpu="cpu", seed_file=saved(f"seed{half}.py", SUM), hint=f"Mind {half}."
+    )
+    with Endpoint(lambda _: reply) as endpoint:
+        run.propose(1, base_url=endpoint.url)
+    assert "Mind \ufffd." in endpoint.requests[0].prompt
+    run.tell(run.ask().id, reply.replace("a = 1", "a = 2"), evaluate=False)
+    assert [c.note for c in run.candidates] == ["seed\ufffd.py", "an idea \ufffd", "an idea \ufffd"]
+    assert all(run.source(c.id).endswith("# \ufffd\n") for c in run.candidates[1:])
+    with pytest.raises(UsageError, match="no candidate"):
+        run.source(half)
+    with pytest.raises(UsageError, match="no ticket"):
+        run.tell(half, reply)
 
 
 def test_a_full_disk_stops_a_run_clearly_and_the_replies_wait_for_room(warm):

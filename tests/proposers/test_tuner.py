@@ -5,13 +5,14 @@ import random
 from collections import Counter
 
 import pytest
-from synthetic import timed
+from synthetic import confirm, screen, timed
 
 from benchmarks.system import scale
-from evolve.evaluator.protocol import Result
+from evolve.evaluator.protocol import Comparison, Result
 from evolve.programs import program
 from evolve.proposers.tuner.proposer import FIRST_TRIALS, Tuner
 from evolve.proposers.tuner.sampling import Grid
+from evolve.settings import Settings
 from evolve.storage.records import Candidate
 
 SMALL = 'A = 1  # knob: 1, 2, 4\nB = ""  # knob: "", "x"\n'
@@ -25,9 +26,11 @@ def drain(archive, time_of):
 
 
 def tune(archive, time_of, proposals, seed=0):
-    tuner = Tuner(archive, seed)
+    tuner = Tuner(archive, Settings(random_seed=seed))
     drain(archive, time_of)
-    while tuner.made < proposals and tuner.propose(hungry=True):
+    for _ in range(proposals):
+        if not tuner.propose():
+            break
         drain(archive, time_of)
     return tuner
 
@@ -43,8 +46,7 @@ def test_each_setting_is_tried_once_even_across_a_resume_and_past_failures(archi
 def test_settings_in_the_queue_are_not_proposed_again(archive):
     archive.add(SMALL, "seed", "")
     tuner = tune(archive, lambda _: 80, 0)
-    assert not tuner.propose(hungry=False)
-    while tuner.propose(hungry=True):
+    while tuner.propose():
         pass
     assert [c.status for c in archive.store.select(Candidate, "WHERE origin = 'tuner'")] == ["queued"] * 5
 
@@ -69,6 +71,38 @@ def test_a_variant_belongs_to_its_parents_structure_however_that_was_named(archi
     archive.store.execute("UPDATE candidates SET structure = 'named elsewhere'")
     tune(archive, lambda _: 80, 3)
     assert archive.store.rows("SELECT id, tried FROM structures") == [("named elsewhere", 4)]
+
+
+@pytest.mark.parametrize("when", ["screen", "confirm"])
+def test_a_kernel_that_is_rejected_with_a_time_gets_no_trials(archive, when):
+    honest, writer = (archive.add(f"{LARGE}kind = {n}\n", "seed", "") for n in range(2))
+    screen(archive, honest, 90)
+    if when == "confirm":
+        screen(archive, writer, 40)
+    archive.record(writer, when, timed(40, status="rejected", reason="writes into its input"))
+    tune(archive, lambda _: 90, 10)
+    trials = Counter(c.structure for c in archive.candidates() if c.origin == "tuner")
+    assert trials == {honest.structure: 10}
+    assert (archive.candidate(writer.id).time_us, archive.candidate(writer.id).score) == (40, None)
+
+
+@pytest.mark.parametrize("how", ["in the sanitizer", "as a rival"])
+def test_the_sampler_forgets_the_time_of_a_setting_that_fails_later(archive, how):
+    seed = archive.add(LARGE, "seed", "")
+    tuner = tune(archive, lambda c: 40 if c.id == seed.id else 90, 3)
+    confirm(archive, seed, 40)
+
+    def best_known():
+        assert tuner.propose()
+        return min(trial.value for trial in tuner.subjects[seed.structure].family.trials)
+
+    assert best_known() == 0.4
+    if how == "as a rival":
+        failed = Comparison("rival_failed", rival_status="wrong", rival_reason="a race")
+        archive.record(archive.candidates()[1], "confirm", timed(90, comparison=failed), seed)
+    else:
+        archive.record(seed, "sanitize", Result("wrong", "reads past the end"))
+    assert best_known() == 0.9
 
 
 def test_the_last_free_setting_of_a_large_grid_is_found():

@@ -1,4 +1,4 @@
-"""Who leads, and who lives: the archive, the referee and the population, on made-up results."""
+"""Who leads, and who lives: the archive, promotion and the population, on made-up results."""
 
 import sqlite3
 from dataclasses import replace
@@ -9,8 +9,8 @@ from synthetic import BRIEF, CARD, timed
 from evolve.evaluator.protocol import Comparison, Result, UsageError
 from evolve.programs import program
 from evolve.search.population import DEPTH
-from evolve.search.referee import FRUITLESS, Duty, Referee
-from evolve.settings import Settings
+from evolve.search.promotion import Promotion
+from evolve.search.snapshot import EvalRequest
 from evolve.storage.store import Store
 
 
@@ -20,78 +20,81 @@ def screened(archive, source, time_us, origin="seed", parent=None):
     return archive.candidate(candidate.id)
 
 
-def confirm(referee, time_us, verdict=None, **more):
-    duty = referee.challenge()
-    referee.record(duty, timed(time_us, True, comparison=verdict and Comparison(verdict, **more)))
-    return duty
+def confirm(promotion, time_us, verdict=None, **more):
+    request = promotion.lead().confirmation
+    promotion.record(request, timed(time_us, True, comparison=verdict and Comparison(verdict, **more)))
+    return request
 
 
 @pytest.fixture
-def referee(archive):
-    return Referee(archive, Settings())
+def promotion(archive):
+    return Promotion(archive)
 
 
-def test_the_first_leader_is_the_earliest_that_is_not_clearly_slower_than_the_fastest(archive, referee):
+def test_the_first_leader_is_the_earliest_that_is_not_clearly_slower_than_the_fastest(archive, promotion):
     _, second, _ = (screened(archive, f"a = {n}", time_us) for n, time_us in enumerate((90, 80, 79.8)))
-    assert referee.challenge().candidate.id == second.id
+    assert promotion.lead().confirmation.candidate.id == second.id
 
 
-def test_a_lucky_screening_does_not_lead_and_is_not_tried_twice(archive, referee):
+def test_a_lucky_screening_does_not_lead_and_is_not_tried_twice(archive, promotion):
     first = screened(archive, "a = 1", 80)
-    confirm(referee, 80)
+    confirm(promotion, 80)
     lucky = screened(archive, "a = 2", 70)
-    assert confirm(referee, 79.5, "too_close").rival.id == first.id
-    assert archive.leader().id == first.id and referee.challenge() is None
+    assert confirm(promotion, 79.5, "too_close").rival.id == first.id
+    assert archive.leader().id == first.id and promotion.lead().confirmation is None
     assert archive.candidate(lucky.id).time_us == 79.5
     assert (archive.store.folder / "best.py").read_text() == "a = 1"
 
 
-def test_a_gain_within_the_margin_is_not_worth_a_confirmation(archive, referee):
+def test_a_gain_within_the_margin_is_not_worth_a_confirmation(archive, promotion):
     screened(archive, "a = 1", 80)
-    confirm(referee, 80)
+    confirm(promotion, 80)
     screened(archive, "a = 2", 79.9)
-    assert referee.challenge() is None
+    assert promotion.lead().confirmation is None
 
 
 @pytest.mark.parametrize("how", ["sanitize", "as a rival"])
-def test_a_leader_that_fails_later_hands_back_the_lead(archive, referee, how):
+def test_a_leader_that_fails_later_hands_back_the_lead(archive, promotion, how):
     first = screened(archive, "a = 1", 80)
-    confirm(referee, 80)
+    confirm(promotion, 80)
     second = screened(archive, "a = 2", 75)
-    confirm(referee, 75, "faster")
+    confirm(promotion, 75, "faster")
     assert (archive.store.folder / "best.py").read_text() == "a = 2"
     if how == "sanitize":
-        referee.record(referee.inspection("sanitize"), Result("wrong", "reads past the end"))
+        promotion.record(promotion.lead().sanitizer, Result("wrong", "reads past the end"))
     else:
         third = screened(archive, "a = 3", 70)
-        confirm(referee, 70, "rival_failed", rival_status="wrong", rival_reason="a race")
-        assert (referee.challenge().candidate.id, referee.challenge().rival.id) == (third.id, first.id)
+        confirm(promotion, 70, "rival_failed", rival_status="wrong", rival_reason="a race")
+        assert (promotion.lead().confirmation.candidate.id, promotion.lead().confirmation.rival.id) == (
+            third.id,
+            first.id,
+        )
     assert (archive.leader().id, archive.candidate(second.id).status) == (first.id, "wrong")
     assert (archive.store.folder / "best.py").read_text() == "a = 1"
     assert second.id not in [elite.best for elite in archive.population.elites()]
 
 
-def test_a_fault_of_the_machine_is_not_the_kernels_and_is_left_for_the_next_command(archive, referee):
+def test_a_fault_of_the_machine_is_not_the_kernels_and_is_left_for_the_next_command(archive, promotion):
     first = screened(archive, "a = 1", 80)
-    referee.record(Duty(first, "confirm"), Result("infra_error", "throttled"))
-    assert referee.challenge() is None
-    assert Referee(archive, Settings()).challenge().candidate.id == first.id
+    promotion.record(EvalRequest(first, "confirm"), Result("infra_error", "throttled"))
+    assert promotion.lead().confirmation is None
+    assert Promotion(archive).lead().confirmation.candidate.id == first.id
     archive.record(archive.add("a = 2", "seed", ""), "screen", Result("infra_error", "throttled"))
     archive.prepare_search()
     assert len(archive.queue()) == 1
 
 
 @pytest.mark.parametrize("other", [{"uuid": "other"}, {"versions": {"torch": "9"}}], ids=str)
-def test_elsewhere_the_leader_is_timed_again_and_times_are_shares_of_that_baseline(archive, referee, other):
+def test_elsewhere_the_leader_is_timed_again_and_times_are_shares_of_that_baseline(archive, promotion, other):
     first = screened(archive, "a = 1", 80)
-    confirm(referee, 80)
+    confirm(promotion, 80)
     archive.move_to(replace(CARD, baseline_us=50, **other), BRIEF)
-    duty = confirm(referee, 40)
-    assert (duty.candidate.id, duty.rival, archive.leader().time_us) == (first.id, None, 40)
-    assert (archive.leader().score, referee.challenge()) == (0.8, None)
+    request = confirm(promotion, 40)
+    assert (request.candidate.id, request.rival, archive.leader().time_us) == (first.id, None, 40)
+    assert (archive.leader().score, promotion.lead().confirmation) == (0.8, None)
 
 
-def test_a_program_is_queued_once_unless_a_new_comment_may_mend_it(archive):
+def test_a_program_is_queued_once_unless_a_new_comment_may_fix_it(archive):
     first = archive.add("a = 1  # stream", "seed", "")
     assert archive.add("a=1", "llm", "").reason == f"the same program as {first.id}"
     archive.record(first, "screen", Result("rejected", "the letters"))
@@ -149,34 +152,41 @@ def test_a_newer_format_says_so(archive):
         Store(archive.store.folder)
 
 
-def test_a_leader_that_was_confirmed_in_a_slow_moment_does_not_draw_every_challenger(archive, referee):
+def test_a_leader_that_was_confirmed_in_a_slow_moment_does_not_draw_every_challenger(archive, promotion):
     screened(archive, "a = 1", 80)
-    confirm(referee, 120)
+    confirm(promotion, 120)
     screened(archive, "a = 2", 80)
-    confirm(referee, 80, "too_close", rival_us=80)
+    confirm(promotion, 80, "too_close", rival_us=80)
     screened(archive, "a = 3", 80)
-    assert referee.challenge() is None
+    assert promotion.lead().confirmation is None
 
 
-def test_a_run_does_not_end_with_a_confirmation_of_every_lucky_screening(archive, referee):
+def test_confirmations_that_bring_no_gain_are_counted(archive, promotion):
     screened(archive, "a = 0", 80)
-    confirm(referee, 80)
-    for n in range(1, 10):
+    confirm(promotion, 80)
+    for n in range(1, 4):
         screened(archive, f"a = {n}", 75)
-    while referee.challenge(last=True):
-        confirm(referee, 80, "too_close", rival_us=80)
-    assert referee.fruitless == FRUITLESS
+        confirm(promotion, 80, "too_close", rival_us=80)
+    assert promotion.lead().misses == 3
 
 
-def test_after_a_fruitless_confirmation_a_challenger_must_pass_the_bar_beyond_its_noise(archive, referee):
+def test_a_confirmation_that_was_under_way_does_not_revive_a_kernel_that_has_failed(archive, promotion):
+    first = screened(archive, "a = 1", 80)
+    request = promotion.lead().confirmation
+    archive.record(first, "sanitize", Result("wrong", "reads past the end"))
+    assert not promotion.record(request, timed(80, True))
+    assert (archive.leader(), archive.candidate(first.id).status) == (None, "wrong")
+
+
+def test_after_a_fruitless_confirmation_a_challenger_must_pass_the_bar_beyond_its_noise(archive, promotion):
     screened(archive, "a = 0", 80)
-    confirm(referee, 80)
+    confirm(promotion, 80)
     for n in (1, 2):
         screened(archive, f"a = {n}", 79.6)
-    confirm(referee, 80, "too_close", rival_us=80)
-    assert referee.challenge() is None
+    confirm(promotion, 80, "too_close", rival_us=80)
+    assert promotion.lead().confirmation is None
     clear = screened(archive, "a = 3", 79)
-    assert referee.challenge().candidate.id == clear.id
+    assert promotion.lead().confirmation.candidate.id == clear.id
 
 
 def test_a_batch_is_seen_at_its_end_and_a_failure_in_it_undoes_only_its_own_step(archive):

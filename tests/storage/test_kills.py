@@ -23,21 +23,21 @@ from evolve import Run, UsageError
 from evolve.proposers.agent import spending
 from evolve.storage.records import Evaluation, Ticket
 
-SEED = SLOW + "K = 0  # knob: " + ", ".join(map(str, range(999))) + "\n"
+SEED = SLOW.replace("0.02", "0.002") + "K = 0  # knob: " + ", ".join(map(str, range(200))) + "\n"
 MOMENTS = [  # After which event, at the latest which of its kind, at most how many seconds, on its own judge.
-    *[("launch", 1, 0.05, False), ("launch", 1, 1.5, True), ("launch", 1, 3.0, True)],
+    *[("launch", 1, 0.05, False), ("launch", 1, 0.3, False), ("launch", 1, 1.5, True)],
     *[("request", 2, 0.1, False), ("reply", 2, 0, False), ("reply", 3, 0.002, False)],
     *[("reply", 2, 0.1, False), ("tuning", 3, 0.01, False), ("tuning", 4, 0.3, False)],
     *[("screen", 3, 0.2, False), ("screen", 2, 0.2, True), ("result", 3, 0.002, False)],
     *[("result", 3, 0.01, False), ("write", 40, 0, False), ("write", 40, 0, False)],
     *[("commit", 8, 0.002, False), ("commit", 8, 0.004, False), ("commit", 8, 0.006, False)],
 ]
-CROWNING = [("confirm", 1, 0.5, True), ("best.py", 1, 0.002, False)]
+FIRST_LEADER = [("confirm", 1, 0.2, False), ("best.py", 1, 0.002, False)]
 
 
 def lives(run, chance):
     """The first leader is confirmed between the two sets, or no later life would get beyond that."""
-    for moments, proposals in ((CROWNING, 0), (chance.sample(MOMENTS, len(MOMENTS)), 9)):
+    for moments, proposals in ((FIRST_LEADER, 0), (chance.sample(MOMENTS, len(MOMENTS)), 9)):
         for event, latest, longest, own_judge in moments:
             nth = chance.randint((latest + 1) // 2, latest)
             yield event, nth, chance.uniform(0, longest), own_judge, ["--iterations", str(proposals)]
@@ -67,8 +67,8 @@ def model(sent):
     numbers = itertools.count()
 
     def answer(_):
-        time.sleep(random.Random(number := next(numbers)).uniform(0, 0.2))
-        source = WRONG if number % 3 else SLOW
+        time.sleep(random.Random(number := next(numbers)).uniform(0, 0.1))
+        source = WRONG if number % 3 else SEED.split("K = 0")[0]
         sent.append(reply := fenced(f"{source}MARK = {number}\n") if number % 7 else f"No program, {number}.")
         return reply
 
@@ -78,18 +78,17 @@ def model(sent):
 def replies(run):
     """In the archive, and on their way there."""
     kept = {t.id: t.reply for t in run._store.select(Ticket, "WHERE reply IS NOT NULL")}
-    stashed = run._store.stashed("reply-").items()
-    return list(kept.values()), [reply["text"] for id, reply in stashed if id not in kept]
+    waiting = []
+    for path in run.folder.glob("reply-*.json"):
+        if path.stem.removeprefix("reply-") not in kept and (text := path.read_text()):
+            waiting.append(json.loads(text)["text"])
+    return list(kept.values()), waiting
 
 
 def evaluations(run):
-    """In the archive, and on their way there. A job is told from any other by the seconds that it took."""
+    """A job is told from any other by the seconds that it took."""
     digests = {candidate.id: candidate.digest for candidate in run.candidates}
-    kept = [
-        (digests[each.candidate], each.mode, each.result.seconds) for each in run._store.select(Evaluation)
-    ]
-    stashed = run._store.stashed("screening-").items()
-    return kept, {(digests[id], "screen", result["seconds"]) for id, result in stashed} - set(kept)
+    return [(digests[e.candidate], e.mode, e.result.seconds) for e in run._store.select(Evaluation)]
 
 
 def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
@@ -104,7 +103,7 @@ def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
         options = {"seed_file": saved("seed.py", SEED), "base_url": endpoint.url, "concurrency": 2}
         run = Run.create(task="vectorsum", gpu="cpu", random_seed=0, **options)
         for life in lives(run, random.Random(7)):
-            safe = safe.union(*evaluations(run))
+            safe.update(evaluations(run))
             print(json.dumps(life), file=mortal.stdin, flush=True)
             status, *orphans = json.loads(mortal.stdout.readline())
             assert status == signal.SIGKILL, life
@@ -115,10 +114,10 @@ def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
 
             journal = [json.loads(line) for line in Path("journal").read_text().splitlines()]
             finished = [tuple(facts) for event, *facts in journal if event == "result"]
-            kept, waiting = evaluations(run)
-            # At most one was on its way to the disk, and one on its way from the judge.
-            assert {*safe, *finished[:-2]} <= {*kept, *waiting} <= {*safe, *finished}, life
-            safe |= {*kept, *waiting}
+            kept = set(evaluations(run))
+            # One result may be on its way from the judge, and one on its way to the disk.
+            assert {*safe, *finished[:-2]} <= kept <= {*safe, *finished}, life
+            safe |= kept
             received += [facts[0] for event, *facts in journal if event == "reply"]
             unanswered += sum({"request": 1, "reply": -1}.get(event, 0) for event, *_ in journal)
             kept, waiting = replies(run)
@@ -134,8 +133,8 @@ def test_twenty_kills_lose_only_what_was_in_flight(judge, warm):
         sum(t.input_tokens + t.output_tokens for t in tickets),
     )
     assert sum(candidate.origin == "llm" for candidate in run.candidates) == len(kept)
-    done, waiting = evaluations(run)
-    assert safe <= set(done) and len(set(done)) == len(done) and not waiting
+    done = evaluations(run)
+    assert safe <= set(done) and len(set(done)) == len(done)
     screenings = Counter(digest for digest, mode, _ in done if mode == "screen")
     assert screenings == Counter(candidate.digest for candidate in run.candidates if candidate.digest)
     tuned = [candidate.knobs["K"] for candidate in run.candidates if candidate.origin == "tuner"]
