@@ -509,7 +509,8 @@ def test_a_gain_is_dated_by_its_finding_not_its_confirmation(altered):
 
 def test_each_new_origin_gets_its_own_colour_legend_and_yield(altered):
     page, named = altered
-    colours = "(chart) => chart.data.filter((t) => t.marker).map((t) => [t.customdata, t.marker.color])"
+    colours = """(chart) => chart.data.filter((trace) => trace.marker && trace.name !== "confirmed best")
+        .map((trace) => [trace.customdata, trace.marker.color])"""
     with shared(page):
         for chart in ("#progress-chart", "#lineage-chart"):
             page.locator(chart).scroll_into_view_if_needed()
