@@ -61,11 +61,9 @@ def tell(
     elif candidate.status == "queued":
         terminal.say(f"{candidate.id} is queued. With the run's GPU: evolve resume {quoted(run.folder)}")
     elif candidate.status == "ok":
-        best = run.best
-        standing = (
-            "the new best" if best == candidate else f"the best is {microseconds(best and best.time_us)}"
-        )
-        time = microseconds(candidate.time_us, candidate.error_us)
+        best, time = run.best, microseconds(candidate.time_us, candidate.error_us)
+        best_time = microseconds(best.time_us if best else None)
+        standing = "the new best" if best == candidate else f"the best is {best_time}"
         terminal.say(f"{candidate.id} is ok: {time}; {standing}.")
     else:
         terminal.say(f"{candidate.id} is {candidate.status}: {candidate.reason}")
