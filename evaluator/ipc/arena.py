@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import mmap
 import os
-import threading
 from types import SimpleNamespace
 
 import torch
@@ -76,27 +75,3 @@ class Arena:
             torch.cuda.synchronize()
             cuda.call("cuMemUnmap", self._address, self.size)
             cuda.call("cuMemAddressFree", self._address, self.size)
-
-
-class ArenaCache:
-    """Keeps one CPU arena from a dead worker for the next, since new pages cost as much as two samples."""
-
-    def __init__(self) -> None:
-        self._arena: Arena | None = None
-        self._lock = threading.Lock()
-
-    def take(self, device: torch.device, size: int) -> Arena:
-        with self._lock:
-            if self._arena and self._arena.size >= size:
-                arena, self._arena = self._arena, None
-                return arena
-        return Arena(device, size)
-
-    def keep(self, arena: Arena) -> None:
-        with self._lock:
-            if not arena.bytes.is_cuda and (not self._arena or self._arena.size < arena.size):
-                self._arena, unwanted = arena, self._arena
-            else:
-                unwanted = arena
-        if unwanted:
-            unwanted.close()

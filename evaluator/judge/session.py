@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..device import CPU, Card
-from ..ipc.arena import ArenaCache
 from ..protocol import Job, Machine
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
@@ -30,7 +29,6 @@ class JudgeContext:
     baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
     slots: int | None = None  # How many programs fit in the GPU's memory.
     workers: set[WorkerHandle] = field(default_factory=set)
-    arenas: ArenaCache = field(default_factory=ArenaCache)
 
     @property
     def policy(self) -> stats.Policy:
@@ -54,7 +52,7 @@ class Session:
     ) -> Iterator[WorkerHandle]:
         context = self.context
         limits = self._limits(source, under_tool=bool(wrapper))
-        worker = WorkerHandle(source, context.task, context.card, self.lock, context.arenas, limits)
+        worker = WorkerHandle(source, context.task, context.card, self.lock, limits)
         context.workers.add(worker)
         try:
             worker.start(context.forks, f"{context.machine.name} {context.machine.versions}", wrapper, script)

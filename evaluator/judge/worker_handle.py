@@ -15,7 +15,7 @@ import torch
 
 from .. import device
 from ..ipc import heap, layout
-from ..ipc.arena import Arena, ArenaCache
+from ..ipc.arena import Arena
 from ..ipc.calls import MAX_INDUCTOR_CHARACTERS, Style
 from ..protocol import Fault, Json, Kernel, Status
 from ..sandbox import builds
@@ -45,9 +45,7 @@ class Sample:
 
 
 class WorkerHandle:
-    def __init__(
-        self, source: str, task: Task, card: device.Card, lock: GpuLock, arenas: ArenaCache, limits: Limits
-    ) -> None:
+    def __init__(self, source: str, task: Task, card: device.Card, lock: GpuLock, limits: Limits) -> None:
         self.source = source
         self.checks = 0
         self.wrote_input: str | None = None  # The first case in which it did.
@@ -58,7 +56,7 @@ class WorkerHandle:
         self._reserved = 0
         self._last_us: dict[str, float] = {}  # By case.
         self._can_repeat = False  # Whether the worker still holds its last input, unchanged.
-        self._task, self._card, self._lock, self._arenas, self._limits = task, card, lock, arenas, limits
+        self._task, self._card, self._lock, self._limits = task, card, lock, limits
         self._total_seconds = self._slowest_call_seconds = 0.0
         self._arena: Arena | None = None
         self._resources = contextlib.ExitStack()
@@ -87,7 +85,7 @@ class WorkerHandle:
         if transient or not self._arena or self._arena.size < trial.arena_size:
             self._close_arena()
             self._can_repeat = False
-            self._arena = self._arenas.take(self._task.device, trial.arena_size)
+            self._arena = Arena(self._task.device, trial.arena_size)
             self._ask(
                 {"step": "map", "arena": self._arena.size, "transient": transient * trial.size},
                 doing,
@@ -222,9 +220,6 @@ class WorkerHandle:
 
     def close(self) -> None:
         self._resources.close()
-        if self._arena and self._sandbox.end():  # With a report, nothing is left that could write to it.
-            self._arenas.keep(self._arena)
-            self._arena = None
         self._close_arena()
 
     def _close_arena(self) -> None:

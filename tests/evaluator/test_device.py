@@ -162,7 +162,7 @@ def timed_calls(overhead_us=900):
 
     context = SimpleNamespace(card=H100, overhead_us=900, workers={"one"}, policy=stats.GPU)
     context.task = SimpleNamespace(ranking="last")
-    session = SimpleNamespace(context=context, turn=GpuLock("test-card"), trial=lambda case: None)
+    session = SimpleNamespace(context=context, lock=GpuLock("test-card"), trial=lambda case: None)
     try:
         interleaved_timing.run(session, [Scripted()], [{}], lambda times: True, 60)
     finally:

@@ -6,21 +6,19 @@ import pytest
 from nodes import HANGS, QUICK, judges, kill_its_judge, marked, until
 
 from benchmarks.system import workers
-from evolve.evaluator import device, formats
+from evolve.evaluator import formats
 from evolve.evaluator.protocol import Job
-from evolve.executors.local import Local
 
-WORKERS = {"one": 1, "local": 2, "ray": 2}
+WORKERS = 2  # test_pool.py has the cases of a single worker.
 
 
-@pytest.fixture(scope="module", params=WORKERS)
+@pytest.fixture(scope="module", params=["local", "ray"])
 def executor(request, task):
-    problem, size, others = formats.find(str(task)), WORKERS[request.param], set(judges())
+    problem, others = formats.find(str(task)), set(judges())
     if request.param == "ray":
         request.getfixturevalue("nodes")
-    starting = Local(problem, device.CPU) if size == 1 else workers.start(request.param, problem, size)
-    with starting as executor:
-        until(lambda: executor.capacity == size)
+    with workers.start(request.param, problem, WORKERS) as executor:
+        until(lambda: executor.capacity == WORKERS)
         ours = set(judges()) - others
         yield executor
     assert ours
@@ -39,7 +37,7 @@ def test_each_job_gets_its_own_verdict_and_every_worker_a_share(executor):
     assert found[0].baseline_us == found[0].machine.baseline_us and executor.brief.name == "double"
 
 
-def test_all_but_screenings_run_on_the_home_card(executor):
+def test_all_but_screenings_run_on_the_primary_gpu(executor):
     found = results(executor, Job("def (", "confirm"), Job("def (", "compare"), Job("def (", "confirm"))
     assert {result.machine.uuid for result in found} == {executor.machine.uuid}
 
@@ -51,7 +49,7 @@ def test_a_dead_workers_job_is_tried_elsewhere_until_it_has_killed_two(executor)
         kernel = until(marked)[0]
         assert not future.done()
         killed.append(kill_its_judge(kernel))
-    assert (killed[1] in first_judges) == (executor.capacity > 1)  # Elsewhere, if there is anywhere else.
+    assert killed[1] in first_judges  # The second try was on the other worker.
     result = future.result(60)
     assert result.status == "crashed" and "killed 2 workers" in result.reason
     assert not marked() and executor.machine is primary

@@ -75,7 +75,7 @@ def test_limits_follow_the_source_the_baseline_and_the_option():
 def scripted_worker(limits, **state):
     """A handle whose worker is the other end of a channel, which is returned with it."""
     near, far = Channel.pair()
-    handle = WorkerHandle("", None, None, None, None, limits)
+    handle = WorkerHandle("", None, None, None, limits)
     vars(handle).update(state, _sandbox=SimpleNamespace(channel=near, cpu_usage=dict))
     return handle, far
 

@@ -1,9 +1,8 @@
-"""Which programs are called once more before a sample, so that their host code is warm."""
+"""Which programs are called once more before a sample, so that their launch code is in the CPU's caches."""
 
 import contextlib
 
 import pytest
-from test_gpu_mode import folder, plain
 
 from evolve.evaluator import device
 from evolve.evaluator.client import Evaluator
@@ -41,6 +40,24 @@ def get_inputs():
 def get_init_inputs():
     return []
 """
+REFERENCE = """\
+import torch
+
+ref_kernel = negate
+
+
+def generate_input(size, seed):
+    return torch.randn(size, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
+
+
+def check_implementation(data, output):
+    return torch.equal(output, ref_kernel(data)), "differs"
+"""
+TASK_YML = """\
+files: [{name: submission.py, source: "@SUBMISSION@"}, {name: reference.py, source: reference.py}]
+tests: [{size: 7, seed: 1}]
+benchmarks: [{size: 60000, seed: 1}]
+"""
 
 
 def times(task, source):
@@ -51,8 +68,9 @@ def times(task, source):
 
 
 def test_a_leaderboard_warms_the_reference_alone(tmp_path):
-    task = folder(tmp_path / "mine", NEGATE + plain(output="negate(data)"))
-    baseline_us, time_us = times(task, NEGATE + "custom_kernel = negate\n")
+    (tmp_path / "task.yml").write_text(TASK_YML)
+    (tmp_path / "reference.py").write_text(NEGATE + REFERENCE)
+    baseline_us, time_us = times(tmp_path, NEGATE + "custom_kernel = negate\n")
     assert baseline_us < COLD_US / 2 < time_us
 
 

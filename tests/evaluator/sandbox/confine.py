@@ -21,7 +21,7 @@ SET_DUMPABLE = 4  # As after a login. Without it, a process that has changed use
 
 user, folder = int(sys.argv[1]), Path(sys.argv[2])
 view.SYSTEM += (str(folder / "system"),)
-supervisor.MEMORY_SHARE = (512 << 20) / psutil.virtual_memory().total
+supervisor.MEMORY_SHARE = (256 << 20) / psutil.virtual_memory().total
 if user != os.getuid():
     os.setgroups([])
     os.setgid(user)

@@ -19,6 +19,10 @@ NOBODY = 65534
 USERS = {"root": 0, "user": os.getuid() or NOBODY}
 # Each protection has two layers behind it, and must hold with either one.
 LAYERS_OFF = ["", "network,landlock", "user,network,mounts", "seccomp"]
+# The supervisor enforces the limits from outside, where only a PID namespace changes what it sees.
+with_and_without_namespaces = pytest.mark.parametrize(
+    "box", [("user", ""), ("user", "user,network,mounts")], indirect=True, ids=" without ".join
+)
 
 
 class Box:
@@ -112,15 +116,15 @@ def test_no_view_of_home_the_run_folder_or_another_cache(box, name):
     assert box.allows(f"Path('{box.folder}/system/library').read_text()")
 
 
-@pytest.mark.parametrize("name", ["home/key", "system/library", "system/runs/archive", "cache/theirs/a"])
-@pytest.mark.parametrize(
-    "deed", ["write_text('x')", "unlink()", "rename('moved')", "with_name('new').touch()"]
-)
-def test_no_writes_outside(box, name, deed):
+def test_no_writes_outside(box):
     box.needs("your files")
-    box.allows(f"Path('{box.folder / name}').{deed}")
-    assert (box.folder / name).read_text() == "as it was"
-    assert not (box.folder / name).with_name("new").exists()
+    paths = [box.folder / n for n in ("home/key", "system/library", "system/runs/archive", "cache/theirs/a")]
+    deeds = ["write_text('x')", "unlink()", "rename('moved')", "with_name('new').touch()"]
+    attempts = [f"with suppress(OSError): Path('{path}').{deed}" for path in paths for deed in deeds]
+    report = box.run("\n".join(["from contextlib import suppress", "from pathlib import Path", *attempts]))
+    assert (report["status"], report["output"]) == (0, "")
+    for path in paths:
+        assert path.read_text() == "as it was" and not path.with_name("new").exists()
 
 
 def test_its_cache_is_kept_and_its_scratch_is_not(box):
@@ -149,11 +153,12 @@ def test_one_allocation_is_capped(box):
     assert not box.allows("mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE)")
 
 
+@with_and_without_namespaces
 def test_shared_memory_is_capped_too(box):
     report = box.run(
-        "import mmap, time\nm = mmap.mmap(-1, 600 << 20, mmap.MAP_SHARED | mmap.MAP_POPULATE)\ntime.sleep(60)"
+        "import mmap, time\nm = mmap.mmap(-1, 300 << 20, mmap.MAP_SHARED | mmap.MAP_POPULATE)\ntime.sleep(60)"
     )
-    assert report["limit"] == "ran out of memory: the limit is 0.5 GiB"
+    assert report["limit"] == "ran out of memory: the limit is 0.2 GiB"
 
 
 def test_file_size_is_capped(box):
@@ -161,11 +166,13 @@ def test_file_size_is_capped(box):
     assert not box.allows("open('sparse', 'w').truncate(2 << 30)")
 
 
+@with_and_without_namespaces
 def test_output_is_capped(box):
     report = box.run("while True: print('x' * 9999)")
     assert "printed more than" in report["limit"] and len(report["output"]) <= 8192
 
 
+@with_and_without_namespaces
 def test_processes_are_capped(box):
     mark = f"60.{secrets.randbelow(10**9)}"
     report = box.run(
@@ -179,7 +186,7 @@ def daemon(mark):
     return f"import subprocess, time\n{start}\nprint('started', flush=True)\n"
 
 
-@pytest.mark.parametrize(("then", "patience", "status"), [("", 20, 0), ("time.sleep(60)", 1.5, None)])
+@pytest.mark.parametrize(("then", "patience", "status"), [("", 20, 0), ("time.sleep(60)", 1, None)])
 def test_nothing_outlives_it(box, then, patience, status):
     mark = f"60.{secrets.randbelow(10**9)}"
     report = box.run(daemon(mark) + then, patience)
