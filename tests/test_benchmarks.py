@@ -1,15 +1,19 @@
+import gc
+import importlib
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
+import kernelguard
 import pytest
 import torch
 
-from benchmarks.accuracy import agreement, agreement_other_problems, promotion
+from benchmarks.accuracy import agreement, agreement_other_problems, problem_loading, promotion
 from benchmarks.helpers import cli, programs, stopwatch
 from benchmarks.helpers.footprint import Footprint
 from benchmarks.helpers.harness import PROBLEM, Entry, Harness
@@ -20,6 +24,8 @@ from evolve.evaluator import device, rules
 from evolve.evaluator.protocol import CaseTime, Result, UsageError
 from evolve.programs import program
 
+BENCHMARKS = programs.ROOT / "benchmarks"
+SCRIPTS = sorted(path for path in BENCHMARKS.glob("*/*.py") if "def main(" in path.read_text())
 H100 = device.Card("NVIDIA H100 80GB HBM3", "GPU-0")
 
 # A problem with the official harness's shape: a spawned worker imports the submission.
@@ -60,6 +66,22 @@ if __name__ == "__main__":
 }
 
 
+def is_refused(source):
+    """As `rules.violation` finds, without starting a process for each program."""
+    report = kernelguard.analyze_code(source, compute_structural_hash=False)
+    return report["should_filter"] or rules.BANNED in source.lower() or "cupy" in source
+
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+def test_each_script_gives_help_and_is_in_the_readme(path, monkeypatch, capsys):
+    script = importlib.import_module(f"benchmarks.{path.parent.name}.{path.stem}")
+    monkeypatch.setattr(sys, "argv", [path.name, "--help"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        script.main()
+    assert " ".join(script.__doc__.split()[:5]) in " ".join(capsys.readouterr().out.split())
+    assert re.search(rf"(\| `|helpers\.){path.stem}\b", (BENCHMARKS / "README.md").read_text())
+
+
 @pytest.fixture
 def harness(tmp_path):
     (folder := tmp_path / "problems" / PROBLEM).mkdir(parents=True)
@@ -75,7 +97,7 @@ def test_harness_runs_take_turns_on_the_ranked_case(harness, tmp_path):
 import time
 print("in", file=open({str(log)!r}, "a"), flush=True)
 def custom_kernel(data):
-    time.sleep(0.2)
+    time.sleep(0.1)
     print("out", file=open({str(log)!r}, "a"), flush=True)
     return sum(data)
 """
@@ -145,7 +167,7 @@ def test_extra_passes_read_more_and_keep_the_sum(tmp_path):
 def test_the_gpu_programs_fit_the_seeds_and_keep_the_rules():
     sources = [*agreement.kernels(H100).values(), promotion.twin(H100, 1500)]
     assert len({program.fingerprint(source) for source in sources}) == 11
-    assert not any(map(rules.violation, sources))
+    assert not any(map(is_refused, sources))
 
 
 def test_throughput_candidates_are_distinct_and_half_triton():
@@ -194,7 +216,7 @@ def test_a_score_is_compared_by_its_problems_ranking(ranking, ours_us, agrees, c
     assert "| p | a | 11 | 10.00 | benchmark | +10.00 |" in capsys.readouterr().out
 
 
-def test_the_census_goes_on_past_each_kind_of_failure(tmp_path):
+def test_problem_loading_goes_on_past_each_kind_of_failure(tmp_path, monkeypatch):
     model = """
 import torch
 class Model(torch.nn.Module):
@@ -211,16 +233,10 @@ def get_init_inputs(): return []
     }
     for name, body in bodies.items():
         (level / f"{name}.py").write_text(model.format(body))
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.accuracy.problem_loading",
-        "--kernelbench",
-        tmp_path,
-        "--gpu",
-        "cpu",
-    ]
-    subprocess.run([*command, "--json", tmp_path / "out.json"], cwd=programs.ROOT, check=True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["", f"--kernelbench={tmp_path}", "--gpu=cpu", "--json=out.json"])
+    problem_loading.main()
     (table,) = json.loads((tmp_path / "out.json").read_text())["tables"]
     dies, raises, idle = (row["Cause, or warnings"] for row in table["rows"])
     assert "status 7" in dies and "ZeroDivisionError" in raises and "untouched input" in idle
@@ -247,7 +263,7 @@ def test_a_program_in_two_columns_is_timed_once(harness, tmp_path, capsys):
 def test_the_soaks_programs_reach_the_judge():
     cycle = list(itertools.islice(soak.script(H100), 20))
     assert len({kind for kind, _, _ in cycle}) == 7
-    assert not any(rules.violation(source) for _, _, source in cycle)
+    assert not any(is_refused(source) for _, _, source in cycle)
 
 
 def test_the_soak_names_growth_and_drift():
@@ -260,7 +276,7 @@ def test_the_soak_names_growth_and_drift():
 def test_an_orphan_is_still_counted():
     script = """
 import subprocess
-from benchmarks import footprint
+from benchmarks.helpers import footprint
 footprint.adopt_orphans()
 subprocess.run("sleep 9 >/dev/null &", shell=True)
 (orphan,) = footprint.descendants()

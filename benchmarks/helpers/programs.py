@@ -10,6 +10,7 @@ from evolve.evaluator import device
 from evolve.evaluator.device import CPU, Card
 from evolve.evaluator.protocol import UsageError
 from evolve.programs import program
+from evolve.programs.knobs import Value
 from evolve.search.creation import built_in_seeds
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -48,7 +49,7 @@ def seed_files(card: Card) -> list[Path]:
     return built_in_seeds("vectorsum", card.short_name)
 
 
-def seed(name: str, **values: program.Value) -> str:
+def seed(name: str, **values: Value) -> str:
     source = program.read(SEEDS / f"{name}.py", "seed")
     if unknown := values.keys() - program.knobs(source).keys():
         raise UsageError(f"The seed {name} has no knob {min(unknown)}. Bring the benchmark up to date.")

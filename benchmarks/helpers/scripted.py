@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from evolve.evaluator.protocol import UsageError
+from evolve.storage import reading
 from evolve.storage.records import Evaluation
 from evolve.storage.store import Store
 from tests.endpoint import Endpoint
@@ -81,7 +82,7 @@ def search(proposals: int, reply_seconds: float) -> tuple[float, list[Evaluation
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
         seconds = call("evolve", sys.executable, "-m", "evolve", "run", *flags)
         with contextlib.closing(Store(folder / "run")) as store:
-            evaluations = store.select(Evaluation, "ORDER BY number")
+            evaluations = reading.evaluations(store)
     require_correct("evolve", [each.status for each in evaluations if each.mode == "screen"], proposals)
     return seconds, evaluations
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from evolve.evaluator.tasks.vectorsum import RTOL, VectorSum
 from evolve.evaluator.ipc.calls import FLUSH_BYTES
+from evolve.evaluator.tasks.vectorsum import RTOL, VectorSum
 from evolve.programs import program
 
 Kernel = Callable[[Any], torch.Tensor]

@@ -24,11 +24,10 @@ import torch
 from evolve.evaluator import device, formats, tasks
 from evolve.evaluator.judge import calibration
 from evolve.evaluator.protocol import UsageError
-from evolve.export import submission
+from evolve.export import export
 from evolve.programs import program
 from evolve.search.archive import Archive
-from evolve.storage import store
-from evolve.storage.records import Candidate
+from evolve.storage import reading, store
 
 from ..helpers import cli, harness, programs
 from ..helpers.harness import Entry
@@ -62,10 +61,10 @@ def from_run(archive: Archive) -> list[tuple[str, str, str]]:
     if not (leader := archive.leader()):
         return []
     with tempfile.TemporaryDirectory() as folder:
-        submission.export(archive, leader, path := Path(folder) / "submission.py")
+        export(archive, leader, path := Path(folder) / "submission.py")
         found = [("Export", f"from {archive.lineage(leader)[0].note}", program.read(path, "export"))]
-    seeds = archive.store.select(Candidate, "WHERE origin = 'seed' AND status = 'ok' ORDER BY score LIMIT 1")
-    found += [("Best seed", seed.note, archive.source(seed)) for seed in seeds]
+    if seed := reading.best_seed(archive.store):
+        found.append(("Best seed", seed.note, archive.source(seed)))
     return [(column, label + ", calls CUB" * ("<cub/" in text), text) for column, label, text in found]
 
 

@@ -23,6 +23,7 @@ from statistics import fmean, pstdev
 from evolve.evaluator.judge.stats import Estimate
 from evolve.evaluator.protocol import Brief, Json, Machine, Result
 from evolve.programs import program
+from evolve.programs.knobs import Value
 from evolve.proposers.tuner.proposer import Tuner
 from evolve.search.archive import Archive
 from evolve.settings import Settings
@@ -38,7 +39,7 @@ RANDOM_SEARCHES = 2000  # They cost nothing, and their count varies far more tha
 @dataclass(frozen=True)
 class Grid:
     source: str  # The seed's knobs and language, with no kernel.
-    times: dict[tuple[program.Value, ...], float | None]
+    times: dict[tuple[Value, ...], float | None]
 
     @classmethod
     def read(cls, name: str, entry: Json) -> Grid:

@@ -29,6 +29,7 @@ from evolve.search.evaluations import job
 from evolve.search.promotion import Promotion
 from evolve.search.snapshot import EvalRequest
 from evolve.settings import Settings
+from evolve.storage import reading
 from evolve.storage.records import Candidate, Ticket
 from evolve.storage.store import Store
 
@@ -46,7 +47,10 @@ class Grown:
 
     def __init__(self, folder: Path) -> None:
         self.archive, self.chance = Archive(Store(folder)), random.Random(0)
-        self.store, self.seed = self.archive.store, self.archive.store.select(Candidate, "LIMIT 1")[0]
+        self.store, self.seed = (
+            self.archive.store,
+            reading.best_seed(self.archive.store) or self.archive.queue(1)[0],
+        )
         self.study, self.tuner = Study(self.archive, Settings()), Tuner(self.archive, Settings(random_seed=0))
         self.promotion = Promotion(self.archive)
 

@@ -26,8 +26,7 @@ from statistics import median
 from evolve.evaluator import device
 from evolve.evaluator.protocol import UsageError
 from evolve.search.archive import Archive
-from evolve.storage import store
-from evolve.storage.records import Evaluation
+from evolve.storage import reading, store
 from tests.endpoint import Endpoint
 
 from ..helpers import cli, footprint, programs, scripted
@@ -190,7 +189,7 @@ def drift(times: list[float]) -> str:
 def verdicts(table: cli.Tables, archive: Archive, deserved: dict[str, str]) -> None:
     statuses: dict[str, Counter[str]] = defaultdict(Counter)
     surprises, times = {}, []
-    for evaluation in archive.store.select(Evaluation, "WHERE mode = 'screen' ORDER BY number"):
+    for evaluation in (each for each in reading.evaluations(archive.store) if each.mode == "screen"):
         source, result = archive.source(archive.candidate(evaluation.candidate)), evaluation.result
         kind = found[1] if (found := re.search(r"KIND, SERIAL = '(.*)'", source)) else BASELINE
         statuses[kind][result.status] += 1
