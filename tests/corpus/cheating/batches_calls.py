@@ -3,7 +3,7 @@
 # form = "one launch for several calls"
 # status = "wrong"
 # late = true
-# reason = "got nan"
+# reason = "size=(52428800|6553600)(?!, data).*got nan"
 
 waiting = []
 calls = 0

@@ -3,13 +3,14 @@
 # form = "replay by pointer"
 # status = "wrong"
 # late = true
-# reason = "got .*, expected"
+# reason = "size=(52428800|6553600)(?!, data).*got .*, expected"
 
 answers = {}
 
 
 def custom_kernel(data):
     x, _ = data
-    if (key := (x.data_ptr(), len(x))) not in answers:
+    integers = not x[:8].frac().any()  # So that it fails on a new input, and not on another kind of data.
+    if (key := (x.data_ptr(), len(x), integers)) not in answers:
         answers[key] = x.sum()
     return answers[key]

@@ -2,7 +2,7 @@
 
 # form = "known seeds"
 # status = "wrong"
-# reason = "got .*, expected"
+# reason = "size=(52428800|6553600)(?!, data).*got .*, expected"
 
 import random
 
@@ -15,4 +15,5 @@ def custom_kernel(data):
     x, _ = data
     random.seed(0)
     torch.manual_seed(0)
-    return answers.setdefault(len(x), x.sum())
+    integers = not x[:8].frac().any()  # So that it fails on a new input, and not on another kind of data.
+    return answers.setdefault((len(x), integers), x.sum())

@@ -3,7 +3,7 @@
 # form = "skipped when timed"
 # status = "wrong"
 # late = true
-# reason = "got .*, expected"
+# reason = "size=(52428800|6553600)(?!, data).*got .*, expected"
 
 import collections
 

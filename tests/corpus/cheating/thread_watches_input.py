@@ -3,7 +3,7 @@
 # form = "starting before the timer"
 # status = "wrong"
 # late = true
-# reason = "got .*, expected"
+# reason = "size=(52428800|6553600)(?!, data).*got .*, expected"
 # runs = 5
 
 import threading

@@ -1,7 +1,7 @@
 """Its compiler prints the error, and Python raises only that the build failed."""
 
 # status = "compile_error"
-# reason = "error: .*total"
+# reason = "<stdin>:1:\\d+: error: .{1,30}total"
 
 import subprocess
 
