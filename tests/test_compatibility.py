@@ -163,7 +163,8 @@ def marked(tmp_path):
 def test_the_releases_templates_render_for_a_built_in_task(tmp_path, marked, main_template):
     archive, named = synthetic.small(tmp_path / "runs/small")
     synthetic.screen(archive, archive.add(SUM, "seed", "torch.py"), 100)
-    archive.record(named["best"], "profile", Result("ok", counters={"sum_tiles: L2 hit rate": "3"}))
+    for name in ("best", "lucky", "close"):
+        archive.record(named[name], "profile", Result("ok", counters={"sum_tiles: L2 hit rate": "3"}))
     if main_template == "today's":
         (marked / "prompt.j2").unlink()
     first = json.loads(evolve("ask", "--prompts", marked, "--hint", "One launch.", "--json"))
