@@ -96,7 +96,7 @@ def test_with_no_usable_model_the_tuner_goes_on_unless_the_llm_was_asked_for(
         assert caplog.text.count("--model") == 1
         with pytest.raises(llm.NoModel):
             run.propose(1)
-        with pytest.raises(llm.NoModel):
+        with pytest.raises(UsageError, match=r"no usable model|No default model can be used"):
             run.search(iterations=1, proposers="llm")
 
 
