@@ -10,7 +10,7 @@ import typer
 
 from ..evaluator.protocol import UsageError
 from ..support.files import explain
-from . import agents, check, doctor, export, new_task, options, search, show, tasks, terminal
+from . import agents, check, doctor, export, interrupts, new_task, options, search, show, tasks, terminal
 
 app = typer.Typer(
     help="Evolve GPU kernels, with speed-ups that hold when someone else measures them.",
@@ -41,17 +41,9 @@ for name, command in COMMANDS.items():
     app.command(name)(command)
 
 
-def interrupt(*_: object) -> None:
-    """Repeats until the command ends, since a library can swallow a KeyboardInterrupt during its import."""
-    signal.alarm(2)
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     terminal.set_up()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
-        signal.signal(number, interrupt)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A search outlives its terminal.
+    interrupts.install()
     try:
         execute(sys.argv[1:])
     finally:

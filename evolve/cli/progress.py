@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Self
 from ..proposers.agent import spending
 from ..search.archive import Archive
 from ..search.snapshot import Snapshot
-from ..storage.records import FAILURES, Candidate
+from ..storage import reading
+from ..storage.records import FAILURES
 from ..support.text import best_line, microseconds, plain
-from . import terminal
+from . import interrupts, terminal
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -22,7 +23,7 @@ PANEL_SECONDS, LINE_SECONDS = 0.5, 15.0
 
 class Progress:
     def __init__(self, archive: Archive) -> None:
-        self.archive, self.shown, self.before = archive, 0.0, _evaluated(archive)
+        self.archive, self.shown, self.before = archive, 0.0, reading.count_screenings(archive.store)
         self.live: Live | None = None
         self.state = Snapshot(0)  # The latest.
 
@@ -41,13 +42,14 @@ class Progress:
             self.live.stop()
 
     def update(self, state: Snapshot) -> None:
+        interrupts.checkpoint()
         self.state = state
         # A log gets ever fewer lines, so that a night's run stays readable.
         pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(state.elapsed / 10, 300))
         if state.elapsed < self.shown + pause:
             return
         self.shown = state.elapsed
-        done = _evaluated(self.archive) - self.before
+        done = reading.count_screenings(self.archive.store) - self.before
         used = _clock(state.elapsed) + (f" of {_clock(state.budget)}" if state.budget < math.inf else "")
         if 0 < state.supply.allowed < math.inf:
             used += f", {state.supply.made} of {state.supply.allowed} proposals"
@@ -88,10 +90,6 @@ def _best(archive: Archive) -> str:
     return best_line(leader.id, archive.result(leader), archive.brief.baseline_name, machine.floor_us, where)
 
 
-def _evaluated(archive: Archive) -> int:
-    return int(archive.store.value("SELECT count(*) FROM evaluations WHERE mode = 'screen'"))
-
-
 def _failures(archive: Archive) -> str:
     kinds = (*FAILURES, "infra_error", "duplicate")
     return ", ".join(f"{count} {status}" for status, count in archive.counts().items() if status in kinds)
@@ -106,8 +104,7 @@ def spent_line(archive: Archive) -> str:
 
 
 def _gains(archive: Archive) -> str:
-    latest = "JOIN evaluations ON candidate = id WHERE promoted ORDER BY evaluations.number DESC LIMIT 3"
-    gains = archive.store.select(Candidate, latest)
+    gains = reading.latest_promotions(archive.store, 3)
     return "\n".join(f"{microseconds(archive.time_at_home(gain))}  {gain.caption}" for gain in gains)
 
 

@@ -30,7 +30,7 @@ class Promotion:
             return Lead(
                 any_passed=leads.best_score(self.store) is not None,
                 ever_confirmed=leads.ever_promoted(self.store),
-                confirmation=first and EvalRequest(first, "confirm"),
+                confirmation=EvalRequest(first, "confirm") if first else None,
             )
         timed_here = self.archive.timed_on(leader) == self.archive.machine
         retiming = None if timed_here else self._request(leader, "confirm")
