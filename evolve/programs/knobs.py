@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 Value = bool | int | float | str | None
 
 MAX_KNOBS = 100
-MAX_CHOICES_LENGTH = 1000  # Characters.
+MAX_CHOICES_LENGTH = 100_000  # Characters, over all knobs.
 MAX_BITS = 256  # Of an integer.
 EXAMPLE = "`SIZE = 128  # knob: 64, 128, 256`"
 LABEL = re.compile(r"\bknobs?[ \t]*+[:=]", re.IGNORECASE)
@@ -77,8 +77,12 @@ def _declare(
     found: Declarations, labelled: Mapping[int, str], assignments: Mapping[int, tuple[str, ast.expr]]
 ) -> None:
     uses = Counter(assignments[number][0] for number in labelled if number in assignments)
+    room = MAX_CHOICES_LENGTH
     for number, text in labelled.items():
         try:
+            if len(text) > room:
+                raise NoKnob(f"the choices take over {MAX_CHOICES_LENGTH:,} characters in all. List fewer.")
+            room -= len(text)
             if number not in assignments:
                 raise NoKnob(f"a knob's comment has to follow one assignment to one name, as in {EXAMPLE}.")
             name, expression = assignments[number]
@@ -123,8 +127,6 @@ def _value(expression: ast.expr) -> Value:
 
 def _choices(text: str) -> list[Value]:
     """Between commas or, where there is none, between spaces or bars. Brackets may enclose them."""
-    if len(text) > MAX_CHOICES_LENGTH:
-        raise NoKnob(f"the choices take over {MAX_CHOICES_LENGTH:,} characters. List fewer.")
     words = [word for word in WORD.findall(text) if not word.startswith("#")]
     has_commas = any("," in word for word in words if word[0] not in "\"'")
     for spelling in [text] if has_commas else [", ".join(words), text]:

@@ -6,7 +6,7 @@ import logging
 import secrets
 import shutil
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..evaluator import device, formats, tasks
@@ -42,9 +42,9 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
         with store.transaction():
             for key, value in {"made": time.time(), "gpu": gpu, "settings": settings.to_json()}.items():
                 store.put(key, value)
-            store.put("problem", asdict(problem))
+            archive.describe(problem)
             if queue_only:
-                store.put("brief", asdict(archive.brief))
+                archive.describe(archive.brief)
             for name, source in seeds:
                 archive.add(source, "seed", name)
     except BaseException:
