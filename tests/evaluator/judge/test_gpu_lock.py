@@ -5,12 +5,10 @@ import threading
 import time
 
 import pytest
-from driving import ROOT, SUM
+from driving import ROOT
 
 from evolve.evaluator.judge.gpu_lock import GpuLock
-from evolve.evaluator.protocol import Job
 from evolve.evaluator.sandbox import builds
-from evolve.support.threads import spawn
 
 CARD = "test-gpu-lock"
 
@@ -97,13 +95,3 @@ def test_an_urgent_job_passes_one_that_waits_to_time(lock):
         with contextlib.closing(GpuLock(CARD, urgent=True)) as urgent, urgent.shared():
             assert not timer.is_set()
     assert timer.wait(10)
-
-
-def test_a_judge_says_when_it_waits_for_another_run(cpu, caplog):
-    with contextlib.closing(GpuLock("cpu")) as other_run, other_run.exclusive():
-        job = spawn(lambda: cpu.evaluate(Job(SUM)))
-        deadline = time.monotonic() + 30
-        while not caplog.text and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert "Waiting for another evolve run" in caplog.text and not job.done()
-    assert job.result().status == "ok"

@@ -14,8 +14,10 @@ from driving import ROOT
 from evolve.evaluator import device
 from evolve.evaluator.client import Evaluator
 from evolve.evaluator.judge import interleaved_timing
+from evolve.evaluator.judge.gpu_lock import GpuLock
 from evolve.evaluator.protocol import Job, UsageError
 from evolve.evaluator.sandbox import builds
+from evolve.support.threads import spawn
 
 SUM = "def custom_kernel(data):\n    return data[0].sum()\n"
 ZERO = SUM.replace("sum()", "new_zeros(())")
@@ -229,8 +231,16 @@ def custom_kernel(data):
     assert imported > float(held.result().reason.split("<<")[1].split(">>")[0])
 
 
-def test_a_judge_that_dies_is_the_machines_fault_and_leaves_nothing():
-    with contextlib.closing(Evaluator("vectorsum", device.CPU)) as evaluator, ThreadPoolExecutor() as pool:
+def test_a_judge_says_when_it_waits_for_another_run_and_leaves_nothing_when_it_dies(caplog):
+    """Both need a new judge: one gives that notice only once a minute."""
+    card = replace(device.CPU, slot=99)
+    with contextlib.closing(GpuLock(card.key)) as other_run, other_run.exclusive():
+        starting = spawn(lambda: Evaluator("vectorsum", card))
+        deadline = time.monotonic() + 60
+        while not caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert "Waiting for another evolve run" in caplog.text and not starting.done()
+    with contextlib.closing(starting.result()) as evaluator, ThreadPoolExecutor() as pool:
         stuck = pool.submit(evaluator.evaluate, Job(IN_CACHE + "(cache / 'stuck').touch()\ntime.sleep(60)"))
         while not (list(builds.root().glob("*/*/stuck")) or stuck.done()):
             time.sleep(0.01)
