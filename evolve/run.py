@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from . import proposers
-from .evaluator import device, formats
+from .evaluator import formats
 from .evaluator.protocol import UsageError
-from .executors import Executor, placing
-from .executors.cluster import on_ray
-from .executors.local import Local
+from .executors import Executor, open_executor, placing
 from .export import Export, export
 from .proposers import prompting
 from .proposers.agent import Study
@@ -192,16 +190,10 @@ class Run:
 
     @contextlib.contextmanager
     def _executor(self, gpu: str, settings: Settings) -> Iterator[Executor]:
-        problem, hidden, last = self._archive.problem, [self.folder.resolve()], self._archive.machine
-        home = last.uuid if last else None
-        with contextlib.ExitStack() as stack:
-            executor: Executor
-            if settings.ray:
-                executor = stack.enter_context(on_ray(problem, gpu, settings, hidden, home))
-            else:
-                cards = device.select(gpu, settings.workers, settings.devices, home)
-                executor = Local(problem, cards, hidden)
-                stack.callback(executor.abandon)
+        problem, last = self._archive.problem, self._archive.machine
+        with open_executor(
+            problem, gpu, settings, [self.folder.resolve()], last.uuid if last else None
+        ) as executor:
             self._archive.move_to(executor.machine, executor.brief)
             log.info(text.machine_line(executor.machine, executor.brief))
             for warning in text.machine_warnings(executor.machine):

@@ -1,8 +1,10 @@
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 import synthetic
 from hypothesis import settings
 
-from evolve import run
 from evolve.evaluator import device
 from evolve.executors.local import Local
 
@@ -15,6 +17,18 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file's tests share judges, so they go to one process. So do all the tests that share the Ray cluster."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFile(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return "executors" if nodeid.startswith("tests/executors/") else super()._split_scope(nodeid)
+
+    return ByFile(config, log)
 
 
 @pytest.fixture(autouse=True)
@@ -31,19 +45,13 @@ def archive(tmp_path):
 
 @pytest.fixture(scope="session")
 def judge():
-    executor = Local("vectorsum", device.CPU)
-    yield executor
-    executor.abandon()
+    with Local("vectorsum", device.CPU) as executor:
+        yield executor
 
 
 @pytest.fixture
 def warm(judge, monkeypatch):
     """Runs share one real judge, which saves the seconds that each would take to start its own."""
-
-    class Borrowed:
-        machine, brief, capacity, submit = judge.machine, judge.brief, judge.capacity, judge.submit
-
-        def abandon(self):
-            pass
-
-    monkeypatch.setattr(run, "Local", lambda *_: Borrowed())
+    shared = {name: getattr(judge, name) for name in ("machine", "brief", "capacity", "submit")}
+    borrowed = contextlib.nullcontext(SimpleNamespace(**shared, abandon=lambda: None))
+    monkeypatch.setattr("evolve.executors.local.Local", lambda *_: borrowed)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -72,25 +71,16 @@ def _installed(on_gpu: bool) -> Iterator[Finding]:
 
 def _judge(gpu: str, settings: Settings) -> Iterator[Finding]:
     from ..evaluator import device
+    from ..executors import open_executor
 
     if not settings.ray:
         gpus = ", ".join(f"{number}: {each.name}" for number, each in enumerate(device.cards()))
         yield ("ok", "GPU", gpus) if gpus else ("note", "GPU", "no NVIDIA GPU, so kernels run on the CPU")
     try:
-        with _executor(gpu, settings) as executor:
+        with open_executor(Problem("vectorsum"), gpu, replace(settings, workers=1, budget=1)) as executor:
             yield from _kernels(executor)
     except UsageError as error:
         yield "FAIL", "judge", str(error).removesuffix("\nTry `evolve doctor`.")
-
-
-def _executor(gpu: str, settings: Settings) -> AbstractContextManager[Executor]:
-    from ..evaluator import device
-    from ..executors.cluster import on_ray
-    from ..executors.local import Local
-
-    if settings.ray:
-        return on_ray(Problem("vectorsum"), gpu, replace(settings, workers=1, budget=1))
-    return Local("vectorsum", device.select(gpu, 1, settings.devices))
 
 
 def _kernels(executor: Executor) -> Iterator[Finding]:

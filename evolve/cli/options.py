@@ -31,7 +31,7 @@ TARGET: Group = {
     "no_submission_rules": (None, "Do not hold programs to the leaderboard's rules."),
 }
 TIMEOUT: Group = {
-    "timeout": ("SECONDS", "For one candidate, compiling included. The default follows the task.")
+    "timeout": ("SECONDS", "For a candidate's import, and for each call. The default follows the task.")
 }
 FOUNDING: Group = {
     "seed_file": ("FILE...", "Start from this program, not the built-in seeds. Can be repeated."),

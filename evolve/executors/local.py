@@ -7,13 +7,20 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..evaluator import formats
+from ..evaluator import device, formats
 from ..evaluator.device import CPU, Card
 from ..evaluator.protocol import Problem
+from ..settings import Settings
 from .pool import Pool
 from .worker import DeviceWorker
 
 log = logging.getLogger("evolve")
+
+
+def on_this_machine(
+    problem: Problem, gpu: str, settings: Settings, hidden: Sequence[Path], primary: str | None
+) -> Pool:
+    return Local(problem, device.select(gpu, settings.workers, settings.devices, primary), hidden)
 
 
 class Local(Pool):

@@ -67,13 +67,6 @@ def pytest_runtest_logreport(report):
             print(json.dumps(report._to_json()), file=file)
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(monkeypatch, tmp_path):
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "EVOLVE_MODEL"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture(scope="session")
 def task(tmp_path_factory):
     return workers.write_task(tmp_path_factory.mktemp("private") / "double")

@@ -65,7 +65,7 @@ def test_spaces_part_negative_numbers_and_strings_too():
             (f"N = 1  # knob: {choices}", "choices cannot be read")
             for choices in ("some", "64-256", "64/128", "1, ..., 8", "1,000 2,000", "1e999", "1 << 9**99")
         ],
-        ("N = 1  # knob: " + "1, " * 1000, "List fewer"),
+        pytest.param("N = 1  # knob: " + "1, " * 40_000, "List fewer", id="too many choices"),
         ("N = 1  # knob: 1, 2\n" + "a\n" * program.MAX_TOKENS, "Shorten it"),
     ],
     ids=lambda text: text[:30],

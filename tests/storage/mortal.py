@@ -17,7 +17,8 @@ from multiprocessing.connection import Client
 import openai.resources.chat  # noqa: F401
 import optuna  # noqa: F401
 
-from evolve import cli, run
+from evolve import cli
+from evolve.executors import local as executors
 from evolve.programs import program
 from evolve.proposers.llm import proposer as llm
 from evolve.proposers.tuner import sampling
@@ -48,9 +49,9 @@ class Life:
         return watched
 
     def live(self):
-        connect, local = sqlite3.connect, run.Local if self.own_judge else Borrowed
+        connect, local = sqlite3.connect, executors.Local if self.own_judge else Borrowed
         sqlite3.connect = lambda *given, **more: self.traced(connect(*given, **more))
-        run.Local = lambda *given: self.witnessed(local(*given))
+        executors.Local = lambda *given: self.witnessed(local(*given))
         llm.spawn = lambda work: spawn(lambda: self.request(work))
         sampling.Family.ask = self.before("tuning", sampling.Family.ask)
         archive.write_whole = self.before("best.py", archive.write_whole)
@@ -93,8 +94,13 @@ class Borrowed:
         connection.send(job)
         return spawn(connection.recv)
 
-    def abandon(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         pass
+
+    abandon = __exit__
 
 
 def main():
