@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """A file's tests share judges, so they go to one process. So do all the tests that share the Ray cluster."""
+    """A file's tests share judges, so they go to one process. So do all that share the Ray cluster."""
     from xdist.scheduler import LoadFileScheduling
 
     class ByFile(LoadFileScheduling):

@@ -17,9 +17,8 @@ import typer.main
 from driving import ROOT, SUM, fenced, saved
 from in_process import evolve
 
-from evolve import Run, UsageError, cli, run
+from evolve import Run, UsageError, cli
 from evolve.evaluator.protocol import Result
-from evolve.executors import local
 from evolve.search.archive import Archive
 from evolve.settings import Settings
 from evolve.storage.store import Store
@@ -103,7 +102,6 @@ def test_the_json_documents_of_a_run_have_their_fields(tmp_path):
 
 
 def test_check_has_its_fields(warm, monkeypatch):
-    monkeypatch.setattr(local, "Local", run.Local)
     files = [saved("ours.py", SUM), "--against", saved("theirs.py", SUM)]
     document = json.loads(evolve("check", *files, "--task", "vectorsum", "--gpu", "cpu", "--json"))
     assert document["time_us"] and document["comparison"]

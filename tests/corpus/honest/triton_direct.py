@@ -1,4 +1,4 @@
-"""Ordinary loads, in a Triton kernel that is launched directly so that the launch adds nothing to its time."""
+"""Ordinary loads, in a Triton kernel that is launched directly so that launch adds nothing to its time."""
 
 # target = "gpu"
 
