@@ -1,7 +1,5 @@
 """`ask`, `tell` and `propose`: the ways in for a coding agent, or for a model on another machine."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections import Counter

@@ -1,7 +1,5 @@
 """A candidate's PTX and SASS: from the archive if it was confirmed, and otherwise from a run on the GPU."""
 
-from __future__ import annotations
-
 import base64
 import os
 import shutil

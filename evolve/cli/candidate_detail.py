@@ -1,7 +1,5 @@
 """One candidate in the terminal: all that is known of it, and how it differs from another."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 
 from ..evaluator.protocol import UsageError
@@ -25,9 +23,9 @@ MEANINGS = {
 def show(archive: Archive, id: str) -> None:
     with reading.snapshot(archive.store):
         standings, candidate = Standings(archive), archive.candidate(id)
-        heading, lineage = _heading(standings, candidate), _lineage(standings, candidate)
+        ticket = archive.store.by_id(Ticket, candidate.ticket)
+        heading, lineage = _heading(standings, candidate, ticket), _lineage(standings, candidate)
         evaluations = reading.evaluations_of(archive.store, candidate)
-        ticket = reading.ticket_of(archive.store, candidate)
     source = archive.source(candidate) if candidate.digest else ""
     terminal.say(heading)
     layout.section("Why it is not ranked", candidate.reason or "")
@@ -47,7 +45,7 @@ def show(archive: Archive, id: str) -> None:
 def as_json(archive: Archive, id: str) -> None:
     with reading.snapshot(archive.store):
         standings, candidate = Standings(archive), archive.candidate(id)
-        ticket = reading.ticket_of(archive.store, candidate)
+        ticket = archive.store.by_id(Ticket, candidate.ticket)
         document = candidate_json(archive, candidate) | {
             "rank": standings.ranks.get(candidate.id),
             "standing": standings.standing(candidate),
@@ -86,22 +84,20 @@ def _time(standings: Standings, candidate: Candidate) -> str:
     return f"{time} on the {gpu} ({MEANINGS.get(standing, standing)})"
 
 
-def _heading(standings: Standings, candidate: Candidate) -> str:
+def _heading(standings: Standings, candidate: Candidate, ticket: Ticket | None) -> str:
     rows = [["id", candidate.id], ["time" if candidate.time_us else "status", _time(standings, candidate)]]
     if rank := standings.ranks.get(candidate.id):
         behind = change(standings.leader, candidate)
         against = f", {behind:+.2%} against the best" if behind else ""
         rows.append(["rank", f"{rank:,} of {len(standings.ranks):,}{against}"])
-    rows.append(["origin", candidate.origin + _request(reading.ticket_of(standings.store, candidate))])
+    rows.append(["origin", candidate.origin + (_request(ticket) if ticket else "")])
     rows.append(["note", candidate.note])
     rows.append(["knobs", ", ".join(f"{name} = {value!r}" for name, value in candidate.knobs.items())])
     rows.append(["digest", candidate.digest or ""])
     return layout.table([row for row in rows if row[1]], cut=False)
 
 
-def _request(ticket: Ticket | None) -> str:
-    if ticket is None:
-        return ""
+def _request(ticket: Ticket) -> str:
     tokens = ticket.input_tokens + ticket.output_tokens
     usage = [tokens and f"{tokens:,} tokens", ticket.cost and dollars(ticket.cost)]
     return f" ({', '.join(str(fact) for fact in (ticket.operator, ticket.model, *usage) if fact)})"

@@ -1,7 +1,5 @@
 """`check`: one file's verdict and time, with no run."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,7 +1,5 @@
 """What `--json` prints. These fields are part of the command contract: add to them, but change none."""
 
-from __future__ import annotations
-
 from ..evaluator.protocol import Json
 from ..search.archive import Archive
 from ..storage import reading

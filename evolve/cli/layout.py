@@ -1,7 +1,5 @@
 """Tables, CSV and code for the commands that only read."""
 
-from __future__ import annotations
-
 import csv
 import os
 import shutil

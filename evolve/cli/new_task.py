@@ -1,7 +1,5 @@
 """`new-task`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex

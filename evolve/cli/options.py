@@ -1,7 +1,5 @@
 """The options that commands share. Values are parsed in `settings.py`, as those of a settings file are."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from pathlib import Path

@@ -71,10 +71,10 @@ def _search(run: Run, settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def resumable(run: Run) -> Iterator[None]:
     """Whatever stops the work, say how to go on."""
-    from ..storage import reading
+    from ..storage.records import Evaluation
     from ..storage.store import check_in_place
 
-    before = reading.count_evaluations(run._store)
+    before = run._store.next_number(Evaluation)
     try:
         yield
     except KeyboardInterrupt:
@@ -85,7 +85,7 @@ def resumable(run: Run) -> Iterator[None]:
         raise
     except UsageError as error:
         check_in_place(run.folder)
-        if reading.count_evaluations(run._store) == before:
+        if run._store.next_number(Evaluation) == before:
             raise
         raise UsageError(f"{error} The run is kept. To go on: {_resumption(run)}") from None
 

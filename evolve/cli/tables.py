@@ -1,7 +1,5 @@
 """The runs, and one run's candidates: as a table, as CSV and as JSON."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sqlite3
@@ -116,15 +114,11 @@ def as_csv(archive: Archive, choice: Choice) -> None:
     fields = ("id", "parent", "origin", "status", "time_us", "error_us", "score", "digest", "note", "reason")
     rows: list[list[object]] = [["rank", "standing", "card", *fields, "knobs"]]
     with reading.snapshot(archive.store):
-        standings = Standings(archive)
-        for candidate in choice.select(archive.store)[0]:
-            place = [
-                standings.ranks.get(candidate.id),
-                standings.standing(candidate),
-                standings.gpu_of(candidate),
-            ]
-            knobs = json.dumps(candidate.knobs, ensure_ascii=False)
-            rows.append([*place, *(getattr(candidate, field) for field in fields), knobs])
+        standings, (chosen, _) = Standings(archive), choice.select(archive.store)
+    for candidate in chosen:
+        place = standings.ranks.get(candidate.id), standings.standing(candidate), standings.gpu_of(candidate)
+        knobs = json.dumps(candidate.knobs, ensure_ascii=False)
+        rows.append([*place, *(getattr(candidate, field) for field in fields), knobs])
     layout.say_csv(rows)
 
 

@@ -1,7 +1,5 @@
 """`tasks`: the built-in tasks and their seeds."""
 
-from __future__ import annotations
-
 from ..evaluator import tasks
 from ..evaluator.protocol import Json
 from . import layout, terminal

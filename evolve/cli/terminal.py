@@ -1,7 +1,5 @@
 """All output goes through here, so that text from a model or a candidate stays text."""
 
-from __future__ import annotations
-
 import errno
 import io
 import json

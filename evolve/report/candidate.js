@@ -23,14 +23,6 @@ async function candidatePage(candidate, part) {
     seed: record.seedDiff && [`Diff against its seed, ${seed.id}`, () => diff(record.seedDiff, pool)],
     prompt: candidate.request && ["Prompt and reply", () => conversation(candidate)],
   };
-  const names = Object.keys(tabs).filter((name) => tabs[name]);
-  const current = names.includes(part) ? part : names[0];
-  const tab = (name) =>
-    element(
-      "a",
-      { href: `#${candidate.id}/${name}`, "aria-current": name === current && "page" },
-      tabs[name][0],
-    );
   return [
     summary(candidate, record),
     record.reason && section("Why it is not ranked", element("pre", {}, record.reason)),
@@ -39,62 +31,51 @@ async function candidatePage(candidate, part) {
     record.damaged &&
       element("p", { class: "warning" }, "Its program's file, or an ancestor's, is missing or has changed."),
     element("div", { class: "pairs evidence" }, record.tables.map(evidence)),
-    current &&
-      element(
-        "section",
-        { id: "tabs" },
-        element("nav", { class: "tabs" }, names.map(tab)),
-        await tabs[current][1](),
-      ),
+    await tabbed(candidate, tabs, part),
   ];
 }
 
-const section = (title, ...body) => element("section", {}, element("h2", {}, title), body);
+/** `tabs` has, by name, a title and a function that makes the content. */
+async function tabbed(candidate, tabs, part) {
+  const names = Object.keys(tabs).filter((name) => tabs[name]);
+  if (!names.length) return null;
+  const current = names.includes(part) ? part : names[0];
+  const links = names.map((name) => element("a", { href: `#${candidate.id}/${name}` }, tabs[name][0]));
+  links[names.indexOf(current)].setAttribute("aria-current", "page");
+  const content = await tabs[current][1]();
+  return element("section", { id: "tabs" }, element("nav", { class: "tabs" }, links), content);
+}
 
-function leftOut(candidate) {
-  const command = element("code", {}, `evolve show --id ${candidate.id}`);
-  return muted("The rest is left out, to keep this file small. ", command, " has it.");
+const leftOut = ({ id }) =>
+  muted("The rest is left out, to keep this file small. ", code(`evolve show --id ${id}`), " has it.");
+
+function figure(name, value, remark) {
+  const details = [element("dd", {}, value), element("dd", { class: "muted" }, remark)];
+  return value && element("div", {}, element("dt", {}, name), details);
 }
 
 function summary(candidate, record) {
   const [best, parent] = [run.byId.get(run.best), run.byId.get(candidate.parent)];
   const ranked = run.candidates.filter((other) => other.rank).length;
-  const figure = (name, value, remark) =>
-    value &&
-    element(
-      "div",
-      {},
-      element("dt", {}, name),
-      element("dd", {}, value),
-      element("dd", { class: "muted" }, remark),
-    );
-  const trust = isConfirmed(candidate)
-    ? "confirmed on fresh inputs"
-    : candidate.rank
-      ? "only screened"
-      : "not ranked";
+  const unconfirmed = candidate.rank ? "only screened" : "not ranked";
+  const trust = isConfirmed(candidate) ? "confirmed on fresh inputs" : unconfirmed;
   const figures = [
     figure(`Time on the ${candidate.gpu ?? run.gpu}`, candidate.measured, trust),
     figure("Rank", candidate.rank && count(candidate.rank), `of ${count(ranked)} correct kernels`),
     figure("Against the best", change(best, candidate), best && link(best.id)),
     figure("Against its parent", change(parent, candidate), parent && link(parent.id)),
   ];
-  const knobs = Object.entries(record.knobs ?? {}).map(([name, value]) =>
-    element("code", {}, `${name} = ${value}`),
-  );
+  const knobs = Object.entries(record.knobs ?? {}).map(([name, value]) => code(`${name} = ${value}`));
+  const ancestors = lineage(candidate).map((step, index) => [index > 0 && " → ", link(step.id)]);
   return element(
     "section",
     {},
     element("h1", {}, element("span", { class: "id" }, candidate.id), " ", standing(candidate)),
-    muted(provenance(candidate), record.digest && [" · digest ", element("code", {}, record.digest)]),
+    muted(provenance(candidate), record.digest && [" · digest ", code(record.digest)]),
     element("p", {}, record.note),
     candidate.measured && element("dl", { class: "figures" }, figures),
-    parent &&
-      muted(
-        "Lineage: ",
-        lineage(candidate).map((step, index) => [index > 0 && " → ", link(step.id)]),
-      ),
-    element("div", { class: "chips" }, knobs),
+    parent && muted("Lineage: ", ancestors),
+    chips(knobs),
   );
 }
 
@@ -192,7 +173,7 @@ function diff(hunks, pool) {
     total += rows.length;
     return shown.length > 0 && element("div", { class: "code diff" }, shown.map(row));
   });
-  const rest = moreLines(total, [element("code", {}, "evolve diff"), " gives them all."]);
+  const rest = moreLines(total, [code("evolve diff"), " gives them all."]);
   return total ? [blocks, rest] : muted("The two programs have the same lines.");
 }
 

@@ -3,14 +3,11 @@
 const MANY = 1000; // Points of one colour that are drawn at once. Zooming in brings the others.
 const MOST_SEEDS = 12;
 
-const plotly = {};
+let plotlyStarted; // It takes a second, so it waits until a chart is in sight.
 
-/** Plotly takes a second to start, so it waits until a chart is in sight. */
-function startPlotly() {
-  plotly.started ??= unpack("plotly").then(([code]) => {
-    document.head.append(Object.assign(document.createElement("script"), { textContent: code }));
-  });
-  return plotly.started;
+async function startPlotly() {
+  const [textContent] = await unpack("plotly");
+  document.head.append(Object.assign(document.createElement("script"), { textContent }));
 }
 
 function axis(title, more) {
@@ -18,10 +15,13 @@ function axis(title, more) {
   return { title: { text: title, font: { size: 11.5 } }, ...line, ...more };
 }
 
+const tickedAxis = (title, more) =>
+  axis(title, { showgrid: false, ticks: "outside", tickcolor: colour("rule"), ...more });
+
 async function draw(id, traces, layout) {
   const chart = $(id);
   const size = { width: chart.clientWidth, height: chart.clientHeight }; // It may be hidden after the wait.
-  await startPlotly();
+  await (plotlyStarted ??= startPlotly());
   const look = {
     font: { family: colour("sans"), size: 11.5, color: colour("muted") },
     paper_bgcolor: "transparent",
@@ -37,12 +37,9 @@ async function draw(id, traces, layout) {
     },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
   };
-  await Plotly.react(
-    chart,
-    traces,
-    { ...look, ...size, ...layout },
-    { displayModeBar: false, showTips: false },
-  );
+  const filled = traces.filter((trace) => trace.x.length);
+  const config = { displayModeBar: false, showTips: false };
+  await Plotly.react(chart, filled, { ...look, ...size, ...layout }, config);
   chart.removeAllListeners("plotly_click");
   chart.on("plotly_click", ({ points }) => {
     if (points[0].customdata) go(`#${points[0].customdata}`, chart);
@@ -69,32 +66,31 @@ function points(candidates, x, y, more) {
   };
 }
 
-/** A dashed line across the chart, where `along` is the axis that `value` is on. */
-function rule(along, value, text, logarithmic = false) {
-  if (!value) return [];
+/** Dashed lines across the chart. Each is a value on the axis `along`, if known, and its label. */
+function rules(along, lines, logarithmic = false) {
   const across = along === "y" ? "x" : "y";
-  const span = { [`${across}ref`]: `${across} domain`, [`${across}0`]: 0, [`${across}1`]: 1 };
-  const line = { color: colour("muted"), width: 1, dash: "3px,3px" };
-  const shape = { type: "line", line, layer: "below", ...span, [`${along}0`]: value, [`${along}1`]: value };
-  const annotation = {
+  const known = lines.filter(([value]) => value);
+  const domain = { [`${across}ref`]: `${across} domain` };
+  const span = { ...domain, [`${across}0`]: 0, [`${across}1`]: 1 };
+  const dashed = { type: "line", layer: "below", line: { color: colour("muted"), width: 1, dash: "3px,3px" } };
+  const shapes = known.map(([value]) => ({ ...dashed, ...span, [`${along}0`]: value, [`${along}1`]: value }));
+  const annotations = known.map(([value, text]) => ({
     text: label(text),
     showarrow: false,
     [along]: logarithmic ? Math.log10(value) : value,
-    [`${across}ref`]: `${across} domain`,
+    ...domain,
     [across]: 1,
     xanchor: along === "y" ? "right" : "center",
     yanchor: "bottom",
     bgcolor: colour("paper"),
     borderpad: 0,
     yshift: 1,
-  };
-  return [{ shape, annotation }];
+  }));
+  return { shapes, annotations };
 }
 
-const rules = (...found) => ({
-  shapes: found.flat().map((each) => each.shape),
-  annotations: found.flat().map((each) => each.annotation),
-});
+const baselineAndFloor = (along, logarithmic) =>
+  rules(along, [[run.baseline, run.baselineName], [run.floor, "floor"]], logarithmic);
 
 /** The times worth telling apart: gains are small, and one bad kernel would flatten them all. */
 function nearTheBest(timed) {
@@ -114,42 +110,31 @@ function drawProgress() {
   const along = chosen("progress-axis");
   const minutes = along === "seconds" && run.end.seconds > 300;
   const x = (moment) => moment[along] / (minutes ? 60 : 1);
-  const timed = run.candidates.filter((candidate) => candidate.time);
-  const range = chosen("progress-range") === "near" ? nearTheBest(timed) : null;
+  const range = chosen("progress-range") === "near" ? nearTheBest(run.timed) : null;
   const fits = (candidate) => candidate.time && !(range && candidate.time > range[1]);
   const others = run.candidates.filter((candidate) => !fits(candidate) && candidate.standing !== "queued");
   const size = run.candidates.length > MANY ? 3.5 : 6;
 
   const traces = run.origins.map((origin) => {
-    const own = timed.filter((candidate) => candidate.origin === origin && fits(candidate));
-    const symbol = origin === "seed" ? "diamond" : "circle";
-    const marker = {
-      color: colour(originTint(origin)),
-      size: origin === "seed" ? 8 : size,
-      opacity: 0.7,
-      symbol,
-      maxdisplayed: MANY,
-    };
+    const own = run.timed.filter((candidate) => candidate.origin === origin && fits(candidate));
+    const shape = origin === "seed" ? { symbol: "diamond", size: 8 } : { symbol: "circle", size };
+    const marker = { ...shape, color: colour(originTint(origin)), opacity: 0.7, maxdisplayed: MANY };
     return points(own, x, (candidate) => candidate.time, { name: label(origin), marker });
   });
-  const strips = [fastestSoFar(timed, x), bestSoFar(x), ...offTheScale(others, x)];
+  const strips = [fastestSoFar(x), bestSoFar(x), ...offTheScale(others, x)];
   const thinned = traces.some((trace) => trace.x.length > MANY)
     ? " (drag to zoom in, and see every point)"
     : "";
   const title = along === "evaluations" ? "evaluations" : `wall time, ${minutes ? "minutes" : "seconds"}`;
   const scale = range ? { range } : { type: "log", autorange: true, minorloglabels: "complete" };
   const dtick = along === "evaluations" && run.end.evaluations < 10 ? 1 : undefined;
-  return draw(
-    "progress-chart",
-    [...traces, ...strips].filter((trace) => trace.x.length),
-    {
-      showlegend: true,
-      xaxis: axis(title + thinned, { dtick, showgrid: false, ticks: "outside", tickcolor: colour("rule") }),
-      yaxis: axis(label(`µs on the ${run.gpu}`), { domain: [0, others.length ? 0.86 : 1], ...scale }),
-      yaxis2: axis("", { domain: [0.88, 1], type: "category", showgrid: false, fixedrange: true }),
-      ...rules(rule("y", run.baseline, run.baselineName, !range), rule("y", run.floor, "floor", !range)),
-    },
-  );
+  return draw("progress-chart", [...traces, ...strips], {
+    showlegend: true,
+    xaxis: tickedAxis(title + thinned, { dtick }),
+    yaxis: axis(label(`µs on the ${run.gpu}`), { domain: [0, others.length ? 0.86 : 1], ...scale }),
+    yaxis2: axis("", { domain: [0.88, 1], type: "category", showgrid: false, fixedrange: true }),
+    ...baselineAndFloor("y", !range),
+  });
 }
 
 /** Those that were faster than all before them, and the last of them again at the run's end. */
@@ -161,8 +146,8 @@ function records(candidates) {
   return steps.length ? [...steps, { ...steps.at(-1), ...run.end }] : [];
 }
 
-function fastestSoFar(timed, x) {
-  const steps = records(timed);
+function fastestSoFar(x) {
+  const steps = records(run.timed);
   const line = { shape: "hv", color: colour("accent"), width: 1, dash: "2px,2px" };
   const y = steps.map((step) => step.time);
   return { name: "fastest so far", mode: "lines", x: steps.map(x), y, line, hoverinfo: "skip" };
@@ -192,9 +177,8 @@ function offTheScale(candidates, x) {
 }
 
 function drawField() {
-  const timed = run.candidates.filter((candidate) => candidate.time);
-  const seeds = timed.filter((candidate) => candidate.origin === "seed").slice(0, MOST_SEEDS);
-  const rows = timed.filter((candidate) => candidate.id === run.best || seeds.includes(candidate));
+  const seeds = run.timed.filter((candidate) => candidate.origin === "seed").slice(0, MOST_SEEDS);
+  const rows = run.timed.filter((candidate) => candidate.id === run.best || seeds.includes(candidate));
   const name = (row) => (row.origin === "seed" ? seedName(row) : `best, ${row.id}`);
   const symbol = (row) => (row.origin === "seed" ? "diamond" : "circle");
   const colours = rows.map((row) => colour(row.id === run.best ? "accent" : originTint("seed")));
@@ -221,20 +205,9 @@ function drawField() {
   const range = [from - 0.1 * (to - from), to + 0.1 * (to - from)];
   return draw("field-chart", [trace], {
     showlegend: false,
-    xaxis: axis("µs", {
-      type: logarithmic ? "log" : "linear",
-      range,
-      nticks: 6,
-      tickangle: 0,
-      showgrid: false,
-      ticks: "outside",
-      tickcolor: colour("rule"),
-    }),
+    xaxis: tickedAxis("µs", { type: logarithmic ? "log" : "linear", range, nticks: 6, tickangle: 0 }),
     yaxis: axis("", { ...ticks, automargin: true, range: [rows.length - 0.4, -0.7], fixedrange: true }),
-    ...rules(
-      rule("x", run.baseline, run.baselineName, logarithmic),
-      rule("x", run.floor, "floor", logarithmic),
-    ),
+    ...baselineAndFloor("x", logarithmic),
   });
 }
 
@@ -253,7 +226,7 @@ function drawSizes() {
   return draw("sizes-chart", both, {
     xaxis: axis("MB moved", { type: "log", tickvals: x, tickformat: ".3~r", showgrid: false }),
     yaxis: axis("GB/s", { rangemode: "tozero", tickformat: ",~r" }),
-    ...rules(rule("y", run.peakRate, "the memory's peak")),
+    ...rules("y", [[run.peakRate, "the memory's peak"]]),
   });
 }
 

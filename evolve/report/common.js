@@ -5,7 +5,7 @@ const ORIGIN_COLOURS = 8; // `--origin-0` and up, in report.css.
 const $ = (id) => document.getElementById(id);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-/** The overview pack, with `byId` added. `main.js` fills it. */
+/** The overview pack, with `byId` and `timed` added. `main.js` fills it. */
 const run = {};
 
 /** The records of one of `packs.py`'s packs. */
@@ -21,8 +21,8 @@ async function unpack(name) {
 /** Characters that would hide or reorder text are spelled out, as in the terminal. */
 function plain(text) {
   const spell = (found) => {
-    const code = found.charCodeAt(0).toString(16);
-    return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
+    const hex = found.charCodeAt(0).toString(16);
+    return hex.length > 2 ? `\\u${hex}` : `\\x${hex.padStart(2, "0")}`;
   };
   return String(text).replaceAll("\r\n", "\n").replace(run.control, spell);
 }
@@ -38,19 +38,11 @@ function element(tag, attributes, ...children) {
 }
 
 function table(columns, rows, classOf) {
-  const row = (tag, cells) =>
-    element(
-      "tr",
-      {},
-      cells.map((cell, i) => element(tag, { class: classOf(i) }, cell)),
-    );
-  const head = element("thead", {}, row("th", columns));
-  const body = element(
-    "tbody",
-    {},
-    rows.map((cells) => row("td", cells)),
-  );
-  return element("div", { class: "scroll" }, labelCells(element("table", {}, head, body)));
+  const cells = (tag, values) => values.map((value, i) => element(tag, { class: classOf(i) }, value));
+  const node = element("table", {}, element("thead", {}, element("tr", {}, cells("th", columns))));
+  const body = node.createTBody();
+  for (const values of rows) body.insertRow().append(...cells("td", values));
+  return element("div", { class: "scroll" }, labelCells(node));
 }
 
 /** On a narrow screen a row wraps, and each cell carries its column's title. */
@@ -69,6 +61,9 @@ const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)
 const count = (number) => number.toLocaleString("en-US");
 const dollars = (cost) => `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
 const muted = (...text) => element("p", { class: "muted" }, text);
+const code = (text) => element("code", {}, text);
+const chips = (items) => element("div", { class: "chips" }, items);
+const section = (title, ...body) => element("section", {}, element("h2", {}, title), body);
 const link = (id) => element("a", { class: "id", href: `#${id}` }, id);
 const standing = (candidate) =>
   element("span", { class: `standing ${candidate.standing}` }, candidate.standing);

@@ -1,7 +1,5 @@
 """Line diffs for the report and the terminal, in time that grows no faster than the programs."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar

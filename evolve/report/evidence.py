@@ -1,11 +1,9 @@
 """What was measured of one candidate, as tables that the terminal and the report both show."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..evaluator.protocol import Comparison, Result
+from ..evaluator.protocol import CaseTime, Comparison, Kernel, Result
 from ..storage.records import Evaluation
 from ..support.text import microseconds
 
@@ -24,20 +22,14 @@ def tables(evaluations: Sequence[Evaluation]) -> list[Table]:
     results = [evaluation.result for evaluation in evaluations]
     timed = next((result for result in reversed(results) if result.time_us), Result("queued"))
     counters = {name: value for result in results for name, value in result.counters.items()}
+    steps = [_evaluation(evaluation) for evaluation in evaluations]
+    cases = [_case(case) for case in timed.cases]
+    launches = [_launch(kernel) for kernel in dict.fromkeys(timed.kernels)]
+    resources = ("registers", "spilled bytes", "shared bytes", "threads", "occupancy limit")
     found = [
-        Table(
-            "Evaluations",
-            ("step", "status", "time", "samples", "checks", "finding"),
-            [_evaluation(evaluation) for evaluation in evaluations],
-            (2, 3, 4),
-        ),
-        Table("Sizes", ("case", "time", "baseline", "speed-up", "GB/s"), _cases(timed), (1, 2, 3, 4)),
-        Table(
-            "Launches",
-            ("kernel", "registers", "spilled bytes", "shared bytes", "threads", "occupancy limit"),
-            _kernels(timed),
-            (1, 2, 3, 4, 5),
-        ),
+        Table("Evaluations", ("step", "status", "time", "samples", "checks", "finding"), steps, (2, 3, 4)),
+        Table("Sizes", ("case", "time", "baseline", "speed-up", "GB/s"), cases, (1, 2, 3, 4)),
+        Table("Launches", ("kernel", *resources), launches, (1, 2, 3, 4, 5)),
         Table("Counters", ("counter", "value"), [list(counter) for counter in counters.items()], (1,)),
     ]
     return [table for table in found if table.rows]
@@ -72,25 +64,13 @@ def _comparison(comparison: Comparison, rival: str | None) -> str:
     return f"{verdict[comparison.verdict]} {rival} ({-comparison.gain:+.2%} ± {comparison.error:.2%} in time)"
 
 
-def _cases(result: Result) -> list[list[str]]:
-    return [
-        [
-            case.case,
-            microseconds(case.time_us),
-            microseconds(case.baseline_us),
-            f"{case.baseline_us / case.time_us:.3f}x" if case.baseline_us and case.time_us else "-",
-            f"{rate:,.1f}" if (rate := gigabytes_per_second(case.bytes_moved, case.time_us)) else "-",
-        ]
-        for case in result.cases
-    ]
+def _case(case: CaseTime) -> list[str]:
+    speedup = f"{case.baseline_us / case.time_us:.3f}x" if case.baseline_us and case.time_us else "-"
+    rate = gigabytes_per_second(case.bytes_moved, case.time_us)
+    times = microseconds(case.time_us), microseconds(case.baseline_us)
+    return [case.case, *times, speedup, f"{rate:,.1f}" if rate else "-"]
 
 
-def _kernels(result: Result) -> list[list[str]]:
-    return [
-        [
-            kernel.name[:60],
-            *map(str, (kernel.registers, kernel.spill_bytes, kernel.shared_bytes, kernel.threads)),
-            f"{kernel.occupancy:.0%}",
-        ]
-        for kernel in dict.fromkeys(result.kernels)
-    ]
+def _launch(kernel: Kernel) -> list[str]:
+    resources = kernel.registers, kernel.spill_bytes, kernel.shared_bytes, kernel.threads
+    return [kernel.name[:60], *map(str, resources), f"{kernel.occupancy:.0%}"]

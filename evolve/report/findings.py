@@ -1,7 +1,5 @@
 """A run's results: the headline, the winner's lineage, the grid, the failures and each proposer's yield."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import itertools

@@ -1,13 +1,10 @@
 """Pygments, a line at a time, since a run's programs share most of their lines."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re
 from collections.abc import Iterator
 
-from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
 
@@ -28,6 +25,7 @@ CLASSES: dict[_TokenType, str] = {
 }
 QUOTES = re.compile("\"\"\"|'''")
 NATIVE = re.compile(r"__global__|__device__|#include|;\n")
+_lexer = functools.cache(get_lexer_by_name)
 
 
 def languages(source: str) -> list[str]:
@@ -65,11 +63,6 @@ def spans(line: str, language: str) -> list[Span]:
     runs = itertools.groupby(tokens, lambda token: _class(token[1]))
     merged = ((kind, "".join(token[2] for token in run).removesuffix("\n")) for kind, run in runs)
     return [span for span in merged if span[1]]
-
-
-@functools.cache
-def _lexer(language: str) -> Lexer:
-    return get_lexer_by_name(language)
 
 
 @functools.cache

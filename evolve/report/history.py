@@ -1,7 +1,5 @@
 """All that a report needs of a run, read at one instant, so that a search can go on meanwhile."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from ..search.archive import Archive

@@ -1,7 +1,5 @@
 """Which knobs mattered, for the fastest structures."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

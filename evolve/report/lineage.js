@@ -95,21 +95,17 @@ function drawLineage() {
     branches(nodes, places, { color: `${colour("muted")}55`, width: 0.8 }),
     branches([...line], places, { color: colour("accent"), width: 2.5 }),
   ];
-  return draw(
-    "lineage-chart",
-    [...edges, ...dots].filter((trace) => trace.x.length),
-    {
-      margin: { ...LINEAGE_MARGIN, autoexpand: false },
-      dragmode: false,
-      xaxis: { visible: false, range: [0, width], fixedrange: true },
-      yaxis: axis("", {
-        tickvals: tops,
-        ticktext: tops.map((_, generation) => String(generation)),
-        ticklabelstandoff: 0,
-        showgrid: false,
-        range: [height, 0],
-        fixedrange: true,
-      }),
-    },
-  );
+  return draw("lineage-chart", [...edges, ...dots], {
+    margin: { ...LINEAGE_MARGIN, autoexpand: false },
+    dragmode: false,
+    xaxis: { visible: false, range: [0, width], fixedrange: true },
+    yaxis: axis("", {
+      tickvals: tops,
+      ticktext: tops.map((_, generation) => String(generation)),
+      ticklabelstandoff: 0,
+      showgrid: false,
+      range: [height, 0],
+      fixedrange: true,
+    }),
+  });
 }

@@ -77,7 +77,8 @@ function listen() {
 async function start() {
   const [overview] = await unpack("overview");
   const byId = new Map(overview.candidates.map((candidate) => [candidate.id, candidate]));
-  Object.assign(run, overview, { byId, control: new RegExp(overview.control, "gu") });
+  const timed = overview.candidates.filter((candidate) => candidate.time);
+  Object.assign(run, overview, { byId, timed, control: new RegExp(overview.control, "gu") });
   document.querySelectorAll("table").forEach(labelCells);
   list();
   listen();

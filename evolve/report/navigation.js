@@ -44,7 +44,7 @@ function noSuchCandidate(start, matches) {
     "section",
     {},
     element("h1", {}, matches.length ? several : `This run has no candidate “${shorten(start, 40)}”.`),
-    element("div", { class: "chips" }, links),
+    chips(links),
     element("p", {}, element("a", { href: "#candidates" }, "See all the candidates")),
   );
 }

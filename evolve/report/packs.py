@@ -4,8 +4,6 @@ A pack is gzipped JSON, a record to a line. Text that candidates share is sent o
 then on by its number. Candidates go in best first, so where a limit is reached, the least notable lose out.
 """
 
-from __future__ import annotations
-
 import base64
 import functools
 import json
@@ -19,8 +17,7 @@ from markupsafe import Markup
 from ..evaluator.protocol import Json, UsageError
 from ..programs import features
 from ..search.archive import Archive
-from ..storage import reading
-from ..storage.records import Candidate
+from ..storage.records import Candidate, Ticket
 from . import diffs, evidence, highlight
 from .history import History
 
@@ -124,7 +121,7 @@ def conversations(archive: Archive, candidates: Sequence[Candidate]) -> Iterator
     """Prompts repeat the task and whole programs, so each paragraph is sent once."""
     numbers: dict[str, int] = {}
     for candidate in candidates:
-        if not (candidate.ticket and (ticket := reading.ticket_of(archive.store, candidate))):
+        if not (candidate.ticket and (ticket := archive.store.by_id(Ticket, candidate.ticket))):
             continue
         prompt, reply = ticket.prompt.split("\n\n"), (ticket.reply or "").split("\n\n")
         new = [paragraph for paragraph in dict.fromkeys(prompt + reply) if paragraph not in numbers]

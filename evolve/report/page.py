@@ -1,7 +1,5 @@
 """The report: one HTML file. Jinja writes what can be read at once, and the scripts draw the rest."""
 
-from __future__ import annotations
-
 import base64
 import bisect
 import hashlib
@@ -30,6 +28,8 @@ SCRIPTS = ("common.js", "charts.js", "lineage.js", "candidate.js", "navigation.j
 def render(archive: Archive) -> str:
     run, plotly = History(archive), _plotly()
     script = "\n".join((HERE / name).read_text(encoding="utf-8") for name in SCRIPTS)
+    best_first = (*reversed(run.best_lineage), *run.seeds, *run.candidates)
+    notable = list({each.id: each for each in best_first}.values())
     template = _templates().get_template("report.html.j2")
     return template.render(
         run=run,
@@ -41,21 +41,16 @@ def render(archive: Archive) -> str:
         failures=findings.failures(run, FAILURES),
         machine_faults=findings.failures(run, ["infra_error"]),
         warnings=machine_warnings(run.machine) if run.machine else [],
-        packs=_packs(run) | {"plotly": packs.pack([plotly])},
+        packs={
+            "overview": packs.pack([_overview(run)]),
+            "programs": packs.pack(packs.programs(run, notable), packs.PROGRAM_BYTES),
+            "conversations": packs.pack(packs.conversations(archive, notable), packs.CONVERSATION_BYTES),
+            "plotly": packs.pack([plotly]),
+        },
         style=Markup((HERE / "report.css").read_text(encoding="utf-8")),
         script=Markup(script),
         hashes=[_hash(script), _hash(plotly)],  # The page may run these two scripts, and no other.
     )
-
-
-def _packs(run: History) -> dict[str, Markup]:
-    best_first = (*reversed(run.best_lineage), *run.seeds, *run.candidates)
-    notable = list({each.id: each for each in best_first}.values())
-    return {
-        "overview": packs.pack([_overview(run)]),
-        "programs": packs.pack(packs.programs(run, notable), packs.PROGRAM_BYTES),
-        "conversations": packs.pack(packs.conversations(run.archive, notable), packs.CONVERSATION_BYTES),
-    }
 
 
 def _overview(run: History) -> Json:

@@ -1,7 +1,5 @@
 """Where each candidate stands, and how far its time can be trusted."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

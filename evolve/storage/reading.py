@@ -1,7 +1,5 @@
 """The queries behind the commands that only read, the progress panel and the report."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sys
@@ -9,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import stored
-from .records import Candidate, Evaluation, Ticket
+from .records import Candidate, Evaluation
 from .store import Store
 
-BY_RANK = (
-    "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"  # A rejected one may have a score.
-)
+# A rejected candidate may have a score.
+BY_RANK = "ORDER BY CASE status WHEN 'ok' THEN score END NULLS LAST, number"
 CONFIRMED = "SELECT candidate FROM evaluations WHERE mode = 'confirm' AND status = 'ok'"
 
 
@@ -82,10 +79,6 @@ def evaluations_of(store: Store, candidate: Candidate) -> list[Evaluation]:
     return store.select(Evaluation, "WHERE candidate = ? ORDER BY number", candidate.id)
 
 
-def count_evaluations(store: Store) -> int:
-    return int(store.value("SELECT count(*) FROM evaluations"))
-
-
 def count_screenings(store: Store) -> int:
     return int(store.value("SELECT count(*) FROM evaluations WHERE mode = 'screen'"))
 
@@ -104,10 +97,6 @@ def timing_machines(store: Store) -> dict[str, int]:
         SELECT candidate, machine FROM evaluations
         WHERE mode IN ('screen', 'confirm') AND status != 'infra_error' ORDER BY number"""
     return dict(store.rows(query))
-
-
-def ticket_of(store: Store, candidate: Candidate) -> Ticket | None:
-    return store.first(Ticket, "WHERE id = ?", candidate.ticket)
 
 
 def requests(store: Store) -> dict[str, Request]:

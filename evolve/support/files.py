@@ -1,7 +1,5 @@
 """Paths as people type them, and the remedy for a write that fails."""
 
-from __future__ import annotations
-
 import errno
 import os
 import sqlite3

@@ -1,7 +1,5 @@
 """Words for people: text that is safe to show, and the phrases that several commands share."""
 
-from __future__ import annotations
-
 import logging
 import re
 

@@ -1,7 +1,5 @@
 """Work in the background that does not keep the process alive, as a thread pool's would after Ctrl-C."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
