@@ -1,7 +1,5 @@
 """Compares two tensors of one shape, a piece at a time, so that a large one needs little more memory."""
 
-from __future__ import annotations
-
 import torch
 
 PIECE = 1 << 26

@@ -1,7 +1,5 @@
 """Finding the GPU, and reading its state, through NVML. This needs neither torch nor a context."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import os

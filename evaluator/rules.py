@@ -1,7 +1,5 @@
 """The GPU MODE leaderboard's rules for a submission."""
 
-from __future__ import annotations
-
 import json
 import re
 import subprocess

@@ -1,7 +1,5 @@
 """A task as the judge uses it: its cases, inputs, reference and check."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads a user's text file: UTF-8, or UTF-16 with a byte order mark, as PowerShell's `>` writes it."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import BinaryIO

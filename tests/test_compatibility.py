@@ -101,7 +101,7 @@ def test_the_json_documents_of_a_run_have_their_fields(tmp_path):
     ]
 
 
-def test_check_has_its_fields(warm, monkeypatch):
+def test_check_has_its_fields(warm):
     files = [saved("ours.py", SUM), "--against", saved("theirs.py", SUM)]
     document = json.loads(evolve("check", *files, "--task", "vectorsum", "--gpu", "cpu", "--json"))
     assert document["time_us"] and document["comparison"]

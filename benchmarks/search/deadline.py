@@ -57,7 +57,17 @@ def evolve(*arguments: object) -> str:
 
 def measure(kind: str, gpu: str, budget: float, folder: Path) -> bool:
     (seed := folder / f"{kind}.py").write_text(SEEDS[kind])
-    options = ["--gpu", gpu, "--seed-file", seed, "--budget", budget, "--proposers", "tuner"]
+    options = [
+        "--gpu",
+        gpu,
+        "--seed-file",
+        seed,
+        "--budget",
+        budget,
+        "--proposers",
+        "tuner",
+        "--no-submission-rules",
+    ]
     started = time.monotonic()
     output = evolve("run", "--task", "vectorsum", "--runs-dir", folder, "--name", kind, *options)
     seconds = time.monotonic() - started

@@ -1,7 +1,5 @@
 """A task's files as text, and what static analysis can tell about their Python."""
 
-from __future__ import annotations
-
 import ast
 import os
 import re

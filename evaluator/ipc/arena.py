@@ -3,8 +3,6 @@
 An arena is an allocation of its own, so that sharing it shares nothing else: no answer, and no other input.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import mmap

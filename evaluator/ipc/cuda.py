@@ -1,7 +1,5 @@
 """The CUDA driver's calls, with errors raised."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

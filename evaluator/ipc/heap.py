@@ -1,7 +1,5 @@
 """What the judge and a worker do with memory that they have freed."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 

@@ -1,7 +1,5 @@
 """Nested tensors and plain values, as JSON that says where in a buffer each tensor lies."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """What the judge measures of its machine when it starts: above all, the floor that no kernel can beat."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import platform

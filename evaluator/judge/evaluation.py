@@ -1,7 +1,5 @@
 """From a job to a verdict."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

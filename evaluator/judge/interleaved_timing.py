@@ -1,7 +1,5 @@
 """Times programs in turn, each on the same fresh inputs, and checks that their times are possible."""
 
-from __future__ import annotations
-
 import itertools
 import random
 import time

@@ -1,7 +1,5 @@
 """Turns what a dead or failed worker left behind into a reason that a person or a model can act on."""
 
-from __future__ import annotations
-
 import re
 import signal
 

@@ -1,7 +1,5 @@
 """The judge's process: it takes jobs from a client, and runs each in a thread."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

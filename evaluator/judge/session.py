@@ -1,7 +1,5 @@
 """What one job works with: the GPU, the task, and the programs that it has started."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

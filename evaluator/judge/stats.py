@@ -1,7 +1,5 @@
 """From samples to a time with an interval, and from two sets of samples to a verdict."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

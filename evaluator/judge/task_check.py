@@ -1,7 +1,5 @@
 """Tries a user's task before any candidate, so that no candidate is blamed for the task's own faults."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """NVIDIA's tools on a kernel that has passed the judge: compute-sanitizer, and ncu. In the sandbox too."""
 
-from __future__ import annotations
-
 import csv
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """One secret input with its answer. This lives in the judge alone."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import threading

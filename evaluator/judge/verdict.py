@@ -1,7 +1,5 @@
 """From a job's samples to a result."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median

@@ -1,7 +1,5 @@
 """The judge's side of one sandboxed program: it hands over inputs, and checks all that comes back."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

@@ -1,7 +1,5 @@
 """Compile caches. Each program has its own, so none can spoil another's, and a slow build is done once."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import hashlib

@@ -1,7 +1,5 @@
 """A process with the slow imports done and no CUDA context, which forks a supervisor for each candidate."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

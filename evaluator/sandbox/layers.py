@@ -1,7 +1,5 @@
 """The protections, each of which works without the others."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """The system calls that Python does not wrap."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import struct

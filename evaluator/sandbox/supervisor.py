@@ -1,7 +1,5 @@
 """The process outside one sandbox, which enforces the worker's limits and cleans up after it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

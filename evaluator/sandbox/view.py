@@ -1,7 +1,5 @@
 """What a candidate may see of the machine: some folders, some devices, some variables."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

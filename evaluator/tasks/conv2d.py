@@ -1,7 +1,5 @@
 """A float32 convolution with large filters: GPU MODE's `conv2d_v2`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A float32 RGB image converted to grayscale: GPU MODE's `grayscale_v2`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

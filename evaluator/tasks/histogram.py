@@ -1,7 +1,5 @@
 """How often each byte occurs in a vector: GPU MODE's `histogram_v2`."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

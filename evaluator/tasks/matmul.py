@@ -1,7 +1,5 @@
 """The product of two float16 matrices: GPU MODE's `matmul_v2`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

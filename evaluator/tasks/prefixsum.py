@@ -1,7 +1,5 @@
 """The inclusive prefix sum of a float32 vector: GPU MODE's `prefixsum_v2`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

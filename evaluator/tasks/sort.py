@@ -1,7 +1,5 @@
 """A float32 vector in ascending order: GPU MODE's `sort_v2`."""
 
-from __future__ import annotations
-
 import math
 import random
 from typing import Any

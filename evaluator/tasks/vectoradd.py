@@ -1,7 +1,5 @@
 """The sum of two float16 matrices: GPU MODE's `vectoradd_v2`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The sum of a float32 vector: GPU MODE's `vectorsum_v2`."""
 
-from __future__ import annotations
-
 import functools
 import random
 import secrets

@@ -1,7 +1,5 @@
 """Watches a worker's compilers: to free the GPU while they run, and to learn what they built."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

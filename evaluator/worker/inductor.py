@@ -1,7 +1,5 @@
 """The code that `torch.compile` generated in a worker, cut down to what a reader of kernels wants."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

@@ -1,7 +1,5 @@
 """The process that a candidate runs in. The judge trusts nothing that it says."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

@@ -4,8 +4,6 @@ This runs in the candidate's process, so it stops only simple attempts. The judg
 the memory-bandwidth floor catch others.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ The timers take hold of the functions that they need when they are made, before 
 imported, so that a candidate which patches torch or `time` changes nothing here.
 """
 
-from __future__ import annotations
-
 import ctypes
 import resource
 import time

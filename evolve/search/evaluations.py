@@ -1,7 +1,5 @@
 """The evaluations that are waiting or under way, and how long those before them took."""
 
-from __future__ import annotations
-
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The search loop: proposers fill the queue, an executor empties it, and results go to the archive."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait

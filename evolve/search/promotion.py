@@ -1,7 +1,5 @@
 """Which kernel leads. The fastest of many screenings is partly luck, so only a confirmation promotes."""
 
-from __future__ import annotations
-
 import logging
 
 from ..evaluator.judge import stats

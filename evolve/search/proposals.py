@@ -1,7 +1,5 @@
 """What a proposer is, and how several share a run's limits."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence

@@ -4,8 +4,6 @@ A screening is a quick check and timing, which every candidate gets. A confirmat
 again, against the leader, and costs as much as several screenings. So the scheduler spends few.
 """
 
-from __future__ import annotations
-
 import math
 
 from ..evaluator.protocol import Mode

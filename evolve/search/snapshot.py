@@ -1,7 +1,5 @@
 """The state of a search at one moment. `scheduler` and `stopping` decide from this and nothing else."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

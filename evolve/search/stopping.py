@@ -1,7 +1,5 @@
 """When to stop searching, early enough to confirm and sanitize the winner. These are pure functions."""
 
-from __future__ import annotations
-
 from .snapshot import EvalRequest, Snapshot
 
 BUDGET_SPENT = "the budget is spent"

@@ -1,7 +1,5 @@
 """Reads untrusted YAML, with limits on its size."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads a GPU MODE problem: a folder whose task.yml lists its files and cases."""
 
-from __future__ import annotations
-
 import ast
 import difflib
 import math

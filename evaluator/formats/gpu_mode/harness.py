@@ -1,7 +1,5 @@
 """Infers from the source of a GPU MODE problem's eval.py how it times a call and passes arguments."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

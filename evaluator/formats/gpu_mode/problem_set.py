@@ -1,7 +1,5 @@
 """Reads a GPU MODE problem set: the YAML file that gives each of its problems a leaderboard."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from datetime import UTC, datetime

@@ -1,7 +1,5 @@
 """A GPU MODE problem as a task. Its own reference.py makes the inputs and judges the outputs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

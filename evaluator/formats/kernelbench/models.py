@@ -1,7 +1,5 @@
 """Builds and calls a KernelBench model as KernelBench does. The judge and the worker both use this."""
 
-from __future__ import annotations
-
 import importlib
 import linecache
 import random

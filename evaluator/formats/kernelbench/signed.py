@@ -4,8 +4,6 @@ The random draws inside `get_inputs` are replaced, not its results. So whatever 
 symmetric, triangular, a mask or a distribution.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass

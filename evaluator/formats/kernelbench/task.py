@@ -1,7 +1,5 @@
 """A KernelBench problem as a task, with a check that is stricter than KernelBench's own."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
