@@ -1,7 +1,5 @@
 """A run, with the steps that a person or a program takes on it. Each command is a thin layer over one."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import shlex
@@ -19,7 +17,6 @@ from .executors import Executor, open_executor, placing
 from .export import Export, export
 from .proposers import prompting
 from .proposers.agent import Study
-from .proposers.llm import inbox
 from .proposers.llm import proposer as llm
 from .search import creation
 from .search.archive import Archive
@@ -60,9 +57,7 @@ class Run:
             llm.connect(settings)
         if not queue_only:
             settings = replace(settings, gpu=placing.kind(settings))
-        store = creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray)).store
-        store.close()
-        run = cls(store.folder)
+        run = cls(creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray)))
         run._update_settings(options)
         return run
 
@@ -84,7 +79,7 @@ class Run:
         with folders.evaluating(self.folder), self._logged():
             gpu = placing.moved(self._archive.gpu, self._resolve(options), asked="gpu" in _given(options))
             settings = self._update_settings(options)
-            inbox.recover(Study(self._archive, settings))
+            Study(self._archive, settings).recover()
             proposals = Proposals(
                 proposers.create(self._archive, settings) if settings.iterations != 0 else [], settings
             )
@@ -120,10 +115,8 @@ class Run:
 
     def propose(self, count: int, **options: Any) -> list[Candidate]:
         """Queue so many of a model's proposals, without evaluating them."""
-        settings, before = (
-            self._update_settings(options | {"iterations": count}),
-            self._store.next_number(Candidate),
-        )
+        settings = self._update_settings(options | {"iterations": count})
+        before = self._store.next_number(Candidate)
         with self._logged():
             model = llm.Llm(self._archive, settings, evaluated=False)
             proposals = Proposals([model], settings)

@@ -1,7 +1,5 @@
 """A run's settings, by the names of their options. From flags, a TOML file, or an earlier command."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import os
@@ -12,7 +10,7 @@ import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from .evaluator import tasks
@@ -73,7 +71,7 @@ class Settings:
         """The budget. With --iterations and no --budget, there is no limit on time."""
         return self.budget or (DEFAULT_BUDGET_SECONDS if self.iterations is None else math.inf)
 
-    def with_(self, options: Mapping[str, object], where: str | None = None) -> Settings:
+    def with_(self, options: Mapping[str, object], where: str | None = None) -> Self:
         """An option that is None was not given. `where` names the file that they are from."""
         changes = {}
         for key, value in options.items():

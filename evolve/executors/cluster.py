@@ -1,7 +1,5 @@
 """The GPUs of a Ray cluster, with an actor for each. Ray places the actors, and the pool does the rest."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading
@@ -27,44 +25,30 @@ log = logging.getLogger("evolve")
 @contextlib.contextmanager
 def on_ray(
     problem: Problem, gpu: str, settings: Settings, hidden: Sequence[Path] = (), primary: str | None = None
-) -> Iterator[Cluster]:
+) -> Iterator[Pool]:
     assert settings.ray
-    patience = min(PATIENCE, max(LEAST_PATIENCE, settings.budget or PATIENCE))
     hidden = [*hidden, Path.home(), Path.cwd()]  # The nodes may share them.
-    with (
-        Connection(settings.ray) as connection,
-        Cluster(connection, problem, gpu, hidden, settings.workers, primary, patience) as cluster,
-    ):
-        yield cluster
+    with Connection(settings.ray) as connection, Cluster(connection, problem, gpu, settings, hidden) as pool:
+        pool.open(primary)
+        yield pool
 
 
 class Cluster(Pool):
     def __init__(
-        self,
-        connection: Connection,
-        problem: Problem,
-        gpu: str,
-        hidden: Sequence[Path] = (),
-        most: int | None = None,
-        primary: str | None = None,
-        patience: float = PATIENCE,
+        self, connection: Connection, problem: Problem, gpu: str, settings: Settings, hidden: Sequence[Path]
     ) -> None:
-        """Takes every GPU of the kind `gpu`, or at `most` so many, now and as they join."""
+        """Takes every GPU of the kind `gpu`, or at most `settings.workers`, now and as they join."""
+        patience = min(PATIENCE, max(LEAST_PATIENCE, settings.budget or PATIENCE))
         super().__init__(patience)
-        self._connection, self._gpu, self._most = connection, gpu, most
+        self._connection, self._gpu, self._most = connection, gpu, settings.workers
         self._problem, self._hidden, self._digest = problem, hidden, code_digest()
         self._ended, self._actors = threading.Event(), dict[int, Any]()
         count, present = connection.offer(gpu)[0], f"The Ray cluster has {connection.describe()}."
         if count:
-            log.info(f"{present} This run takes {min(count, most or count)}, as they are free.")
+            log.info(f"{present} This run takes {min(count, self._most or count)}, as they are free.")
         else:
             log.warning(f"{present} Waiting {patience:.0f} s for a node with {gpu!r} to join.")
-        try:
-            spawn(self._watch_for_gpus)
-            self.open(primary)
-        except BaseException:
-            self.close()
-            raise
+        spawn(self._watch_for_gpus)
 
     def close(self) -> None:
         self._ended.set()

@@ -1,7 +1,5 @@
 """Every call to Ray. It joins a cluster that is there already, and never starts one."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

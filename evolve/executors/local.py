@@ -1,7 +1,5 @@
 """The GPUs of this machine, with a judge on each."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Sequence

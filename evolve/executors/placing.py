@@ -1,7 +1,5 @@
 """Which kind of GPU a command evaluates on, by its options and by what is here or in the cluster."""
 
-from __future__ import annotations
-
 import logging
 
 from ..evaluator import device

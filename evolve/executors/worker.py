@@ -1,7 +1,5 @@
 """A worker is one GPU, with a judge that can be started again. It is the same here and on a Ray node."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

@@ -3,7 +3,6 @@
 import importlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from ..evaluator import formats
 from ..evaluator.protocol import UsageError
@@ -11,12 +10,8 @@ from ..search.archive import Archive
 from ..storage.records import Candidate
 from .output import Output, warnings, write_output
 
-FORMS = ("submission", "kernelbench", "plain")  # Each is a module here that fits `Form`.
-
-
-class Form(Protocol):
-    def render(self, archive: Archive, candidate: Candidate, path: Path) -> Output:
-        """What to write to `path`. Raises `UsageError` if the kernel cannot take this form."""
+# Each is a module here, whose `render` returns an `Output`, or raises `UsageError` if a kernel does not fit.
+FORMS = ("submission", "kernelbench", "plain")
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ def export(archive: Archive, candidate: Candidate, path: Path, form: str | None 
     form = form or formats.get(archive.brief.format).default_export(archive.brief)
     if form not in FORMS:
         raise UsageError(f"There is no export form {form!r}. Use one of: {', '.join(FORMS)}.")
-    module: Form = importlib.import_module(f"{__name__}.{form}")
-    output = module.render(archive, candidate, path)
+    module = importlib.import_module(f"{__name__}.{form}")
+    output: Output = module.render(archive, candidate, path)
     write_output(archive, path, output.text)
     return Export(candidate, output.command, output.notes + warnings(archive, candidate))

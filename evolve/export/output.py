@@ -1,7 +1,5 @@
 """What every form of export shares: the warnings about a kernel, and writing the file."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass
 from pathlib import Path

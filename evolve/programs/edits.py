@@ -1,7 +1,5 @@
 """Applies a model's reply to a parent program: SEARCH/REPLACE edits, or a rewrite of the whole."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +8,7 @@ from itertools import islice
 from . import markers
 from .lines import MAX_INDENT, Lines, indent_of, non_blank, occurrences
 from .program import MAX_BYTES, MAX_LINES
-from .replies import ENTRY_POINTS, FORMS, Edit, NoProgram, entry_point, idea, parse, program_among
-
-__all__ = ["NoProgram", "apply_reply", "idea"]
+from .replies import ENTRY_POINTS, FORMS, Edit, NoProgram, entry_point, parse, program_among
 
 MAX_MATCHES = 100
 MAX_DEPTHS = 100  # Different indents in one SEARCH.

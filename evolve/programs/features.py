@@ -1,7 +1,5 @@
 """What kind of kernel a program is, by patterns in its source. This never affects a verdict."""
 
-from __future__ import annotations
-
 import functools
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds a program's knobs, the constants with choices in a comment, and the faults of near misses."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """EVOLVE-BLOCK markers. A reply may change the blocks between them, but not the other lines: the frame."""
 
-from __future__ import annotations
-
 import re
 from itertools import pairwise, zip_longest
 

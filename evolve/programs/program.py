@@ -1,7 +1,5 @@
 """A program as text: its knobs, and the digests that tell two programs, or two structures, apart."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Parses a model's reply into prose, SEARCH/REPLACE edits and fenced code, and drops its reasoning."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,7 +1,5 @@
 """What fills the queue during a search. To add a proposer, subclass `Proposer` and name it in `PROPOSERS`."""
 
-from __future__ import annotations
-
 import logging
 import pkgutil
 
@@ -10,6 +8,7 @@ from ..search.archive import Archive
 from ..search.proposals import Proposer
 from ..settings import Settings
 from .llm import proposer as llm
+from .llm.defaults import NoModel
 
 PROPOSERS = {  # The name that --proposers takes, and the class as MODULE:NAME.
     "llm": "evolve.proposers.llm.proposer:Llm",
@@ -37,6 +36,6 @@ def create(archive: Archive, settings: Settings) -> list[Proposer]:
         return named("tuner")
     try:
         return named("llm", "tuner")
-    except llm.NoModel as error:
+    except NoModel as error:
         log.warning(f"{error} The tuner searches alone.")
         return named("tuner")

@@ -1,12 +1,12 @@
 """Ask and tell: a prompt goes out under a ticket, and its reply comes back as a candidate in the queue."""
 
-from __future__ import annotations
-
+import contextlib
+import json
 import random
 from dataclasses import dataclass, replace
 
 from ..evaluator.protocol import UsageError
-from ..programs import edits
+from ..programs import edits, replies
 from ..programs.replies import clean
 from ..search import selection
 from ..search.archive import Archive
@@ -57,10 +57,10 @@ class Study:
         ticket_id, reply = clean(ticket_id), clean(reply)
         with self.store.transaction():
             ticket = self.store.save(replace(self._open(ticket_id), reply=reply))
-            parent, idea = self.archive.candidate(ticket.parent), edits.idea(reply)
+            parent, idea = self.archive.candidate(ticket.parent), replies.idea(reply)
             try:
                 source = edits.apply_reply(self.archive.source(parent), reply, cut_short)
-            except edits.NoProgram as refusal:
+            except replies.NoProgram as refusal:
                 if cut_short or "SEARCH" not in reply:  # Only edits that missed are worth sending back.
                     ticket = replace(ticket, repairs=0)
                 return self.archive.add(None, origin, idea, parent, ticket, str(refusal))
@@ -84,6 +84,32 @@ class Study:
             dollars = spent.cost if cost is None else (spent.cost or 0) + cost
             total = Spending(spent.replies + 1, spent.tokens + read + written, dollars)
             self.store.put("spending", stored.Spending.dump(total))
+
+    def back_up(self, ticket_id: str, reply: Reply) -> None:
+        """Save a reply to a file as it arrives, so that a kill before the next commit cannot lose it.
+
+        Any thread may call this. If the disk is full, the next commit says so.
+        """
+        with contextlib.suppress(OSError):
+            (self.store.folder / f"reply-{ticket_id}.json").write_text(json.dumps(stored.Reply.dump(reply)))
+
+    def keep(self, ticket_id: str, reply: Reply) -> None:
+        """Move a reply from its file into the archive, unless another process has."""
+        with (store := self.store).transaction():
+            if (ticket := store.by_id(Ticket, ticket_id)) and ticket.reply is None:
+                self.tell(ticket_id, reply.text, "llm", reply.cut_short)
+                self.charge(ticket_id, reply)
+            store.on_commit(lambda: (store.folder / f"reply-{ticket_id}.json").unlink(missing_ok=True))
+
+    def recover(self) -> None:
+        """Keep the replies that a killed process had received."""
+        with self.store.batch():
+            for path in sorted(self.store.folder.glob("reply-*.json")):
+                try:
+                    reply = stored.Reply.load(json.loads(path.read_bytes()), Reply)
+                except (OSError, ValueError):  # Another process is writing it, or was killed as it did.
+                    continue
+                self.keep(path.stem.removeprefix("reply-"), reply)
 
     def _open(self, ticket_id: str) -> Ticket:
         ticket = self.store.by_id(Ticket, ticket_id.strip())

@@ -1,7 +1,5 @@
 """From a plan to a prompt: gathers what the archive knows, and renders the templates."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Mapping
@@ -15,7 +13,7 @@ from ..evaluator.protocol import Result, UsageError
 from ..programs import features, program
 from ..search.archive import Archive
 from ..search.selection import Plan
-from ..storage import candidates, structures, tickets
+from ..storage import structures, tickets
 from ..storage.records import Candidate, Ticket
 from ..support.text import floor_gap
 
@@ -140,7 +138,7 @@ class Prompter:
 
     def _compiled(self, parent: Candidate) -> Result | None:
         """The result of a seed that uses `torch.compile`, until the search has left it well behind."""
-        for seed in candidates.first_seeds(self.archive.store):
+        for seed in self.archive.first_seeds():
             if seed.score and (result := self.archive.result(seed)).inductor:
                 ahead = parent.origin != "seed" and parent.score and parent.score < OUTGROWN * seed.score
                 return None if ahead else result

@@ -1,7 +1,5 @@
 """Everything that a run has proposed, and what came of it: the queue, the lineage and the leader."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging
@@ -12,7 +10,8 @@ from ..evaluator import formats
 from ..evaluator.protocol import Brief, Machine, Mode, Problem, Result, UsageError
 from ..programs import program
 from ..programs.replies import clean
-from ..storage import candidates, stored, structures
+from ..storage import stored, structures
+from ..storage.candidates import CandidateQueries
 from ..storage.records import FAILURES, Candidate, Evaluation, Origin, Ticket
 from ..storage.store import Store, write_whole
 from .population import ISLANDS, Population, grid_size
@@ -21,7 +20,7 @@ REPAIRS = 2
 log = logging.getLogger("evolve")
 
 
-class Archive:
+class Archive(CandidateQueries):
     def __init__(self, store: Store) -> None:
         self.store = store
         self.population = Population(store)
@@ -49,10 +48,6 @@ class Archive:
         """The GPU on which leaders are confirmed."""
         return self.calibration(self.store.get("machine"))
 
-    def calibration(self, number: int | None) -> Machine | None:
-        """A GPU as it was first calibrated. All its scores share that baseline, so noise reorders none."""
-        return candidates.machine(self.store, number)
-
     def describe(self, task: Problem | Brief) -> None:
         """Store a user's task, or a task's description."""
         key, form = ("problem", stored.Problem) if isinstance(task, Problem) else ("brief", stored.Brief)
@@ -61,7 +56,7 @@ class Archive:
     def move_to(self, machine: Machine, brief: Brief) -> None:
         """Confirm leaders on this GPU from now on."""
         with self.store.transaction():
-            self.store.put("machine", candidates.machine_number(self.store, machine))
+            self.store.put("machine", self._machine_number(machine))
             self.store.put("gpu", machine.gpu)
             self.describe(brief)
 
@@ -75,37 +70,10 @@ class Archive:
         home = self.machine
         return candidate.score * home.baseline_us if candidate.score and home and home.baseline_us else None
 
-    def candidate(self, prefix: str) -> Candidate:
-        start = clean(prefix).strip().lower()
-        found = candidates.with_prefix(self.store, start)
-        if start and len(found) == 1:
-            return found[0]
-        if start and found:
-            raise UsageError(f"{prefix!r} starts several ids: {', '.join(c.id for c in found)}. Give more.")
-        raise UsageError(f"{self.store.folder} has no candidate {prefix!r}. `evolve show` lists them.")
-
-    def candidates(self, since: int = 0) -> list[Candidate]:
-        """From the one with this number on, oldest first."""
-        return candidates.since(self.store, since)
-
     def source(self, candidate: Candidate) -> str:
         if candidate.digest is None:
             raise UsageError(f"The reply behind {candidate.id} gave no program. Choose another candidate.")
         return self.store.read_program(candidate.digest)
-
-    def queue(self, limit: int = -1) -> list[Candidate]:
-        return candidates.queue(self.store, limit)
-
-    def queued(self) -> int:
-        return candidates.count_queued(self.store)
-
-    def counts(self) -> dict[str, int]:
-        """Of each status, the commonest first."""
-        return candidates.count_by_status(self.store)
-
-    def leader(self) -> Candidate | None:
-        """The confirmed winner."""
-        return candidates.leader(self.store)
 
     def lineage(self, candidate: Candidate) -> list[Candidate]:
         """From its seed down to itself."""
@@ -113,10 +81,6 @@ class Archive:
         while parent := line[-1].parent:
             line.append(self.candidate(parent))
         return line[::-1]
-
-    def latest(self, candidate: Candidate, *modes: Mode) -> Evaluation | None:
-        """Its last evaluation in one of these modes, other than an `infra_error`."""
-        return candidates.latest_evaluation(self.store, candidate, modes)
 
     def result(self, candidate: Candidate) -> Result:
         """Its latest timing."""
@@ -168,7 +132,7 @@ class Archive:
     def _with_program(self, candidate: Candidate, source: str, parent: Candidate | None) -> Candidate:
         digest, fingerprint = self.store.write_program(source), program.fingerprint(source)
         candidate = replace(candidate, digest=digest, knobs_json=json.dumps(program.settings(source)))
-        if twin := candidates.twin(self.store, fingerprint, digest):
+        if twin := self._twin(fingerprint, digest):
             reason = f"the same program as {twin.id}"
             return replace(
                 candidate, status="duplicate", reason=reason, repairs=0, finished=candidate.created
@@ -183,9 +147,7 @@ class Archive:
         store, comparison = self.store, result.comparison
         with store.transaction():
             before = self.leader()
-            machine = (
-                candidates.machine_number(store, result.machine) if result.machine else store.get("machine")
-            )
+            machine = self._machine_number(result.machine) if result.machine else store.get("machine")
             if rival and comparison and comparison.verdict == "rival_failed":
                 self._grade(rival, Result(comparison.rival_status, comparison.rival_reason), machine)
             has_failed = self.candidate(candidate.id).status in FAILURES  # Perhaps while this was running.
@@ -199,7 +161,7 @@ class Archive:
                 )
             )
             if result.assembly:
-                candidates.save_assembly(store, candidate, result.assembly)
+                self._save_assembly(candidate, result.assembly)
             if mode == "screen" or confirmed or result.status in FAILURES:
                 self._grade(candidate, result, machine)
             after = self.leader()
@@ -241,7 +203,7 @@ class Archive:
             if not self.store.get("knobs_parsed"):
                 self._reread_knobs()
                 self.store.put("knobs_parsed", True)
-            candidates.requeue_infra_errors(self.store)
+            self._requeue_infra_errors()
         for leftover in self.store.folder.glob("screening-*.json"):  # Their candidates are still queued.
             leftover.unlink(missing_ok=True)
 

@@ -1,7 +1,5 @@
 """Creates a run. Everything is checked first, so that bad input leaves no folder behind."""
 
-from __future__ import annotations
-
 import logging
 import secrets
 import shutil
@@ -22,7 +20,7 @@ from .archive import Archive
 log = logging.getLogger("evolve")
 
 
-def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
+def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Path:
     problem = find_task(settings.task)
     if settings.name is not None:
         folders.check_name(runs_dir, settings.name)
@@ -50,7 +48,8 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Archive:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return archive
+    store.close()
+    return folder
 
 
 def _warn_if_unknown(gpu: str) -> None:

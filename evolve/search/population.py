@@ -3,8 +3,6 @@
 A structure has one place, that of its fastest setting, so that its knob variants crowd nothing out.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -65,17 +63,11 @@ class Population:
         cell, asked = features.cell(source, result_of(best)), known.asked if known else 0
         untried = max(0, settings - tried)
         store.save(Structure(name, best.id, best.score, cell, tried, untried, stale, asked))
-        self._settle(name, cell, best.island)
+        structures.settle(store, name, cell, best.island, DEPTH)
 
     def migrate(self) -> None:
         """Each island's fastest structure also settles on the next."""
         islands = [structures.residents(self.store, island) for island in range(ISLANDS)]
         for island, residents in enumerate(islands):
-            if residents:
-                self._settle(residents[0].id, residents[0].cell, (island + 1) % ISLANDS)
-
-    def _settle(self, name: str, cell: str, island: int) -> None:
-        structures.settle(self.store, name, island)
-        neighbours = [other for other in structures.residents(self.store, island) if other.cell == cell]
-        for evicted in neighbours[DEPTH:]:
-            structures.evict(self.store, evicted.id, island)
+            for fastest in residents[:1]:
+                structures.settle(self.store, fastest.id, fastest.cell, (island + 1) % ISLANDS, DEPTH)

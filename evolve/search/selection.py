@@ -1,12 +1,9 @@
 """What to ask of a model next: on which island, from which parent, and by which operator."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass, replace
 
 from ..evaluator.protocol import UsageError
-from ..storage import candidates
 from ..storage.records import FAILURES, Candidate, Operator, Structure
 from .archive import REPAIRS, Archive
 from .population import HOPELESS, ISLANDS
@@ -66,7 +63,7 @@ def _operator(archive: Archive, chance: random.Random, can_cross: bool) -> Opera
 
 def _repair(archive: Archive) -> Plan | None:
     """An idea is not dropped for the faults of its first implementation."""
-    failure = candidates.latest_repairable(archive.store)
+    failure = archive.latest_repairable()
     if failure is None:
         return None
     archive.store.save(replace(failure, repairs=0))

@@ -1,7 +1,5 @@
 """Where runs live: naming a new one, finding an old one, and letting one process at a time work on it."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import fcntl

@@ -1,7 +1,5 @@
 """The queries behind promotion: who could take the lead, and what the leader has been through."""
 
-from __future__ import annotations
-
 import math
 
 from .records import Candidate, Evaluation

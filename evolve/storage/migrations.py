@@ -1,7 +1,5 @@
 """Upgrades an older archive. To change the format, add a step and edit `schema.sql`."""
 
-from __future__ import annotations
-
 import sqlite3
 
 STEPS = {  # By the format that each one leads to, in order.

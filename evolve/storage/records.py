@@ -1,7 +1,5 @@
 """The rows of a run's archive. Each class has the columns of its table in `schema.sql`."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from functools import cached_property

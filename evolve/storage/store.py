@@ -1,7 +1,5 @@
 """A run folder: the SQLite archive, and the programs beside it. The queries are in other modules."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -11,7 +9,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from ..evaluator.protocol import UsageError
 from ..programs import program
@@ -61,7 +59,7 @@ class Store:
             raise UsageError(UNFINISHED.format(folder))
 
     @classmethod
-    def create(cls, folder: Path) -> Store:
+    def create(cls, folder: Path) -> Self:
         (folder / "programs").mkdir()
         schema = Path(__file__).with_name("schema.sql").read_text()
         stamp = f"PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT};"

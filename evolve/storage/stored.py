@@ -4,8 +4,6 @@ To store a new field, add a line here, with the default for older runs. Unknown 
 To rename a field, keep its name on disk: `new: int = msgspec.field(default=0, name="old")`.
 """
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import msgspec

@@ -1,7 +1,5 @@
 """The queries on structures: their knob variants, the islands that they live on, and which to tune."""
 
-from __future__ import annotations
-
 from .records import Candidate, Structure
 from .store import Store
 
@@ -45,12 +43,12 @@ def residents(store: Store, island: int | None) -> list[Structure]:
     return store.select(Structure, "JOIN residents ON structure = id WHERE island = ? ORDER BY score", island)
 
 
-def settle(store: Store, structure: str, island: int) -> None:
+def settle(store: Store, structure: str, cell: str, island: int, depth: int) -> None:
+    """Add it to an island, and evict all but the `depth` fastest of its cell there."""
     store.execute("INSERT OR IGNORE INTO residents VALUES (?, ?)", island, structure)
-
-
-def evict(store: Store, structure: str, island: int) -> None:
-    store.execute("DELETE FROM residents WHERE island = ? AND structure = ?", island, structure)
+    neighbours = [other for other in residents(store, island) if other.cell == cell]
+    for evicted in neighbours[depth:]:
+        store.execute("DELETE FROM residents WHERE island = ? AND structure = ?", island, evicted.id)
 
 
 def remove(store: Store, structure: str) -> None:

@@ -1,7 +1,5 @@
 """The queries on what came of earlier prompts. A time counts only while the kernel that took it is ok."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .store import Store

@@ -6,7 +6,8 @@ from endpoint import Endpoint, completion
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evolve.programs.edits import NoProgram, apply_reply, idea
+from evolve.programs.edits import apply_reply
+from evolve.programs.replies import NoProgram, idea
 from evolve.proposers.llm.client import Client
 
 START, END = "# EVOLVE-BLOCK-START\n", "# EVOLVE-BLOCK-END\n"

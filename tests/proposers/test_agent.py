@@ -10,7 +10,7 @@ from synthetic import timed
 from evolve.evaluator.protocol import Result, UsageError
 from evolve.proposers import prompting
 from evolve.proposers.agent import Spending, Study, spending
-from evolve.proposers.llm import bandit, inbox
+from evolve.proposers.llm import bandit
 from evolve.proposers.llm.client import Reply
 from evolve.search.creation import built_in_seeds
 from evolve.settings import Settings
@@ -193,9 +193,9 @@ def test_the_bandit_favours_the_model_that_brings_gains(study):
 
 def test_a_reply_that_two_processes_find_is_kept_once_and_half_of_one_is_left(study):
     first, second, reply = study.ask(), study.ask(), Reply(fenced(SUM + "a = 1\n"), "m", 5, 7, 0.5, False)
-    inbox.put(study.store, first.id, reply)
+    study.back_up(first.id, reply)
     (half := study.store.folder / f"reply-{second.id}.json").write_text('{"text": "Id')
-    inbox.recover(study)
-    inbox.keep(study, first.id, reply)
+    study.recover()
+    study.keep(first.id, reply)
     assert spending(study.archive) == Spending(1, 12, 0.5) and len(study.archive.queue()) == 1
     assert list(study.store.folder.glob("reply-*")) == [half]

@@ -11,9 +11,9 @@ import pytest
 from endpoint import HANG_UP, Endpoint, Raw, completion
 
 from evolve.evaluator.protocol import UsageError
-from evolve.proposers.llm.client import Client, Declined, Down, Refused, Reply, TooLong
+from evolve.proposers.llm.client import Client, Reply
 from evolve.proposers.llm.defaults import PREFERRED, NoModel, default_models
-from evolve.proposers.llm.faults import ModelRefused
+from evolve.proposers.llm.faults import Declined, Down, ModelRefused, Refused, TooLong
 from evolve.proposers.llm.prices import list_price
 
 KEY = "sk-test-0123456789abcdef"
@@ -487,5 +487,5 @@ def test_requests_run_side_by_side():
 
 def test_importing_is_light():
     heavy = "{'openai', 'genai_prices', 'torch'} & set(sys.modules)"
-    code = f"import sys, evolve.edits, evolve.proposers.client; print({heavy})"
+    code = f"import sys, evolve.programs.edits, evolve.proposers.llm.client; print({heavy})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,7 +1,5 @@
 """Which model to ask: Thompson sampling on what each one's latest replies brought."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """One prompt to an OpenAI-compatible endpoint: its reply, or the kind of fault that kept it from coming."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging
@@ -23,8 +21,6 @@ from .faults import CHECK_URL, ApiError, Declined, Down, Refused, TooLong
 from .parameters import Parameters
 from .prices import billed, list_price
 from .responses import Response, at, number
-
-__all__ = ["Client", "Declined", "Down", "Refused", "Reply", "TooLong"]
 
 DEFAULT_URL = "https://api.openai.com/v1"
 REPLY_TOKENS = 64_000  # Reasoning counts towards the limit, and only the tokens that are used are paid for.

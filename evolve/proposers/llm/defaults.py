@@ -1,7 +1,5 @@
 """Which model to ask when the user names none."""
 
-from __future__ import annotations
-
 import re
 
 from ...evaluator.protocol import UsageError

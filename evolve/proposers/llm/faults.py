@@ -4,8 +4,6 @@ The status and the documented error codes decide where they can. The status alon
 limit or an empty account. Words are matched for the endpoints that send no code, such as Gemini and Ollama.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 import time

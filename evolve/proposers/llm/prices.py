@@ -1,7 +1,5 @@
 """What a reply cost: as billed, or by the list prices that ship inside `genai-prices`. Nothing is fetched."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .responses import at, number

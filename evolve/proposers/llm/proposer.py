@@ -1,7 +1,5 @@
 """The LLM proposer: keeps several requests under way, and pauses while the endpoint is down."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os
@@ -17,17 +15,14 @@ from ...evaluator.protocol import UsageError
 from ...search.archive import Archive
 from ...search.proposals import Proposer
 from ...settings import Settings
-from ...storage import candidates
 from ...storage.records import Ticket
 from ...support.threads import spawn
 from ..agent import Spending, Study, spending
-from . import bandit, inbox
+from . import bandit
 from .client import REPLY_SECONDS, Client, Filtered, Reply
 from .defaults import NoModel, default_models, none_left
 from .faults import Declined, Down, ModelRefused, Refused, TooLong
 from .waste import Waste
-
-__all__ = ["Llm", "NoModel", "available", "connect"]
 
 TRIES = 5  # With nothing else to do, a run waits out this many pauses.
 LONGEST_WAIT = 300  # Seconds. A longer pause is not waited out.
@@ -79,7 +74,7 @@ class Llm(Proposer):
         self.alone_since = math.inf  # When a request last started with no other under way.
         self.failures, self.paused_until, self.lean, self.stopped = 0, 0.0, False, False
         self.warned: set[str] = set()
-        inbox.recover(self.study)
+        self.study.recover()
         try:
             self._use(list(settings.model) or default_models(self.client))
         except Down as fault:
@@ -147,13 +142,13 @@ class Llm(Proposer):
         """In a thread of its own. It waits for the ticket's commit, so a paid reply always has a ticket."""
         kept.wait()
         reply = self.client.complete(model, ticket.prompt)
-        inbox.put(self.store, ticket.id, reply)
+        self.study.back_up(ticket.id, reply)
         return reply
 
     def _room(self) -> int:
         """How many requests may be under way. None while the queue is long: a later prompt knows more."""
         settings = self.settings
-        if self.evaluated and candidates.count_queued(self.store, with_tuner=False) > settings.concurrency:
+        if self.evaluated and self.archive.count_queued_without_tuner() > settings.concurrency:
             return 0
         room = 1 if self.failures or self._has_head_start() else settings.concurrency
         return min(room, self.waste.room(), _affordable(settings, spending(self.archive)))
@@ -239,7 +234,7 @@ class Llm(Proposer):
 
     def _keep(self, reply: Reply, ticket: Ticket) -> None:
         self._unpause()
-        inbox.keep(self.study, ticket.id, reply)
+        self.study.keep(ticket.id, reply)
         model = reply.model
         if reply.cut_short:
             advice = f" cut short, at {reply.output_tokens:,} tokens. {MORE_ROOM}"

@@ -1,7 +1,5 @@
 """What an endpoint sent back, and how to read JSON whose shape cannot be trusted."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

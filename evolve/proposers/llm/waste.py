@@ -1,7 +1,5 @@
 """Counts the requests that brought nothing: those refused, and those whose reply was empty or cut short."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from ...evaluator.protocol import UsageError

@@ -1,7 +1,5 @@
 """The tuner: chooses which structure is worth another trial, and turns its knobs."""
 
-from __future__ import annotations
-
 import json
 import math
 import random
@@ -12,7 +10,7 @@ from ...search.archive import Archive
 from ...search.population import HOPELESS
 from ...search.proposals import Proposer
 from ...settings import Settings
-from ...storage import candidates, structures
+from ...storage import structures
 from ...storage.records import Candidate, Evaluation, Structure
 from .sampling import Family, Grid, Point
 
@@ -86,7 +84,7 @@ class Tuner(Proposer):
 
     def _catch_up(self, wanted: list[Structure]) -> None:
         """Tell the sampler of the new results in the archive. After a resume, that is all of them."""
-        if candidates.any_failed_after_screening(self.store, self.next_evaluation):
+        if self.archive.any_failed_after_screening(self.next_evaluation):
             self.subjects = {}  # The sampler took that candidate for a good one, so it learns afresh.
         self.next_evaluation = self.store.next_number(Evaluation)
         self.subjects = {each.id: self.subjects[each.id] for each in wanted if each.id in self.subjects}
