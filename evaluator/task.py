@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from .closeness import difference
+from . import rounding
+from .closeness import difference, is_inexact, largest_gap, tensors
 from .protocol import Brief, Ranking, Timing
 
 Case = dict[str, Any]
@@ -35,6 +36,7 @@ class Form:
     outputs: frozenset[int] = frozenset()  # Buffers for the result.
     updated: frozenset[int] = frozenset()  # Read, and written in place.
     answer_bytes: int | None = None  # The output's size, if the task's `mismatch` runs the reference itself.
+    compared: frozenset[int] = frozenset()  # Those that a kernel must leave as the reference leaves them.
 
 
 class Task(ABC):
@@ -56,6 +58,10 @@ class Task(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def prepare(self) -> list[str]:
+        """Called once, before the cases are asked for. Returns warnings about what cannot be checked."""
+        return []
 
     @abstractmethod
     def tests(self) -> Sequence[Case]:
@@ -81,6 +87,22 @@ class Task(ABC):
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
         """What is wrong with the values of `output`, whose types and shapes are right."""
         return difference(output, expected, self.tolerance, self.tolerance)
+
+    def write_mismatch(self, case: Case, data: Any, index: int, got: Any, wanted: Any) -> str | None:
+        """What is wrong with a tensor of `data` after the call. It is held to the size of the change."""
+        if not (problem := difference(got, wanted)) or not is_inexact(wanted):
+            return problem
+        before = tensors(data)[index]
+        change = largest_gap(wanted, before.double().nan_to_num(0, 0, 0))  # An output buffer starts as NaN.
+        rtol, atol = 2 * torch.finfo(wanted.dtype).eps, self.write_tolerance(case) * change
+        if not difference(got, wanted, rtol, atol):
+            return None
+        exact = rounding.in_float64(lambda: (self.reference(data), before)[1])
+        return difference(got, wanted, rtol, max(atol, rounding.allowances(wanted, exact).get("", 0)))
+
+    def write_tolerance(self, case: Case) -> float:
+        """As a share of the largest change. A task's own check says nothing of writes, so this is wide."""
+        return 0.02
 
     def form(self, case: Case) -> Form:
         return Form(frozenset(self.outputs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import tasks
 from ..protocol import Brief, Problem, UsageError
@@ -32,11 +32,14 @@ def accepted() -> str:
     return f"--task takes {', or '.join(get(name).accepts for name in NAMES)}."
 
 
-def find(task: str) -> Problem:
+def find(task: str, **options: Any) -> Problem:
     """Runs none of the task's code, and imports no torch."""
-    target = Target(task)
+    target = Target(task, options)
     for each in map(get, NAMES):
         if each.recognises(target):
+            for name in options.keys() - each.options:
+                users = " or ".join(other.accepts for other in map(get, NAMES) if name in other.options)
+                raise UsageError(f"--{name} is for {users}, and {task} is not one. Leave it out.")
             return each.read(target)
     if target.exists:
         raise UsageError(f"{target.path} is not a task. {accepted()}")

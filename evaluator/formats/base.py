@@ -2,8 +2,10 @@
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..protocol import Brief, Problem
 
@@ -12,9 +14,10 @@ COMPILE_MODE_KNOB = 'MODE = "default"  # knob: "default", "max-autotune-no-cudag
 
 @dataclass(frozen=True)
 class Target:
-    """What the user asks to optimize. An option that changes how a task is read belongs here too."""
+    """What the user asks to optimize."""
 
     text: str  # The value of `--task`.
+    options: Mapping[str, Any] = field(default_factory=dict)  # Those that were given, such as `precision`.
 
     @property
     def path(self) -> Path:
@@ -31,6 +34,7 @@ class Format(ABC):
     accepts: str  # What `--task` names, in words for a message.
     task: str  # As `module:name`, what builds the `Task` from a problem and a device. It may import torch.
     entry_point = "custom_kernel(data)"  # What a candidate defines.
+    options: tuple[str, ...] = ()  # The options that change how it is read.
     package_remedy = "Install it."
 
     @abstractmethod

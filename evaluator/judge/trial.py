@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from .. import rounding
+from ..closeness import copied, tensors
 from ..ipc.layout import POISON, Layout, same
 from ..protocol import Fault, TaskFault
 from ..task import Case, Task, label
@@ -23,15 +24,21 @@ class Trial:
     def __init__(self, task: Task, case: Case) -> None:
         self.task, self.case = task, case
         inputs, answer = Layout(task.device, compact=False), Layout(task.device)
-        with self._running_the_task():
+        with running(task, case):
             form = task.form(case)
             self.data = task.generate(case, secrets.randbits(task.seed_bits))
             self.tree = inputs.add(self.data)
-            self._in_place = [(inputs.placed[i][1], inputs.placed[i][1].clone()) for i in form.updated]
-            self._expected = task.reference(self.data) if form.answer_bytes is None else None
-            answer.add(self._expected)
-        self._has_answer = form.answer_bytes is None
-        self.size, self.answer_size = inputs.end, form.answer_bytes or answer.end
+            for index in form.compared & form.outputs:  # As the worker gets them.
+                inputs.placed[index][1].fill_(POISON)
+            changing = form.updated | form.compared
+            self._in_place = [(inputs.placed[i][1], inputs.placed[i][1].clone()) for i in changing]
+            self._has_answer, self.compared = form.answer_bytes is None, sorted(form.compared)
+            expected = task.reference(self.data) if self._has_answer or self.compared else None
+            # An output may be a view of an input, which `restore` changes.
+            self._expected = None if not self._has_answer else copied(expected) if changing else expected
+            self._written = copied([tensors(self.data)[index] for index in self.compared])
+            answer.add((self._expected, self._written))
+        self.size, self.answer_size = inputs.end, (form.answer_bytes or 0) + answer.end
         self.arena_size = self.size + self.answer_size + min(self.answer_size, SLACK_BYTES) + (1 << 16)
         self._inputs = [place for index, place in enumerate(inputs.placed) if index not in form.outputs]
         writable = form.outputs | form.updated
@@ -62,9 +69,9 @@ class Trial:
         """The reference's output, in memory that no check will write to."""
         if self._has_answer:
             return self._expected
-        with self._running_the_task():
+        with running(self.task, self.case):
             self.restore()
-            return tree_map_only(torch.Tensor, lambda t: t.detach().clone(), self.task.reference(self.data))
+            return copied(self.task.reference(self.data))
 
     def mismatch(self, output: Any) -> str | None:
         if self._has_answer and (problem := _form_mismatch(output, self._expected)):
@@ -75,8 +82,31 @@ class Trial:
             self._check(answer := self.answer())  # If it can check the reference, the output is to blame.
             return _form_mismatch(output, answer) or f"the task's check fails on it: {fault.cause}"
 
+    def write_mismatch(self, written: Any) -> str | None:
+        """What is wrong with the tensors in `compared`, as the call left them."""
+        if _form(written) != _form(self._written):
+            return f"left {_form(written)} in its input, and should leave {_form(self._written)}"
+        with running(self.task, self.case):
+            self.restore()
+            for index, got, wanted in zip(self.compared, written, self._written, strict=True):
+                if problem := self.task.write_mismatch(self.case, self.data, index, got, wanted):
+                    return f"the reference writes into input tensor {index} in place, and after this call {problem}"
+        return None
+
+    def less_exact_side(self, output: Any) -> str:
+        """For a refused output, a sentence on whether it or the reference is further from the true result."""
+        if self.task.trusted:
+            return ""
+        expected = self.answer()
+        with running(self.task, self.case):
+            self.restore()
+            exact = rounding.in_float64(lambda: self.task.reference(self.data))
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return rounding.less_exact_side(output, expected, exact)
+        return ""
+
     def _check(self, output: Any) -> str | None:
-        with self._running_the_task():
+        with running(self.task, self.case):
             self.restore()
             return self.task.mismatch(self.case, self.data, output, self._expected)
 
@@ -85,15 +115,17 @@ class Trial:
         for content, original in self._in_place:
             content.copy_(original)
 
-    @contextlib.contextmanager
-    def _running_the_task(self) -> Iterator[None]:
-        with _task_runs:
-            try:
-                yield
-            except (torch.OutOfMemoryError, TaskFault):
-                raise
-            except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever a user's code raises
-                raise TaskFault(label(self.case), _described(error)) from None
+
+@contextlib.contextmanager
+def running(task: Task, case: Case) -> Iterator[None]:
+    """The task's own code runs in here, one thread at a time. Its errors become a `TaskFault`."""
+    with _task_runs:
+        try:
+            yield
+        except (torch.OutOfMemoryError, TaskFault):
+            raise
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever a user's code raises
+            raise TaskFault(label(case), _described(error)) from None
 
 
 def _described(error: BaseException) -> str:
@@ -101,7 +133,9 @@ def _described(error: BaseException) -> str:
         return f"it {error.reason}"
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).name == "reference.py"]
     place = f" (reference.py, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error).strip()[:600]}{place}"
+    return f"{type(error).__name__}: {str(error).strip()[:600]}{place}" + "".join(
+        f"\n{note}" for note in getattr(error, "__notes__", ())
+    )
 
 
 def _form_mismatch(output: Any, expected: Any) -> str | None:

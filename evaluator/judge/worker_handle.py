@@ -108,13 +108,16 @@ class WorkerHandle:
             torch.cuda.synchronize()
         request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "audit": audit}
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
+        request["compared"] = trial.compared
         started = time.perf_counter()
         reply = self._ask(request, f"at {case}")
         wall_us = (time.perf_counter() - started) * 1e6
-        output, us, host_us = self._read(reply, shared)
+        output, written, us, host_us = self._read(reply, shared)
         self._last_us[case] = us
 
         if problem := trial.mismatch(output):
+            problem += trial.less_exact_side(output)
+        if problem := problem or trial.write_mismatch(written):
             if style == "late":
                 self._call(trial, shared, "plain", audit, flags)  # It may be wrong however it is called.
                 raise Fault("rejected", f"at {case}, {OUTSIDE_WINDOW}: {problem}")
@@ -136,7 +139,7 @@ class WorkerHandle:
         is_warm = task.device.type == "cuda" and (task.tight_loop or self.source == task.baseline)
         return is_warm and self._can_repeat and self._last_us.get(case, 0) < WARM_UP_BELOW_US
 
-    def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, float, float]:
+    def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, Any, float, float]:
         try:
             us, host_us = float(reply["us"]), float(reply["host_us"])
             if not (0 < us < math.inf and 0 <= host_us < math.inf):
@@ -151,7 +154,10 @@ class WorkerHandle:
                 self.inductor = str(reply["inductor"])[:MAX_INDUCTOR_CHARACTERS]
             self._reserved = int(reply.get("reserved", self._reserved))
             # A copy, which the worker cannot fix while it is being checked.
-            return layout.build(reply["output"], shared, copy=True), us, host_us
+            output, written = (
+                layout.build(reply.get(part, []), shared, copy=True) for part in ("output", "written")
+            )
+            return output, written, us, host_us
         except torch.OutOfMemoryError:
             raise
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):

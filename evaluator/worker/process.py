@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..closeness import tensors
 from ..ipc import heap, layout
 from ..ipc.arena import PAGE, Arena, private
 from ..ipc.channel import Channel
@@ -71,6 +72,8 @@ class Worker:
         if not callable(kernel):
             raise Fault("compile_error", "the program defines no function custom_kernel(data)")
         self._kernel: Callable[[Any], Any] = kernel
+        # A task's adapter may have a step to take before each call, such as resetting a model's state.
+        self._prepare = getattr(kernel, "prepare", None) if request["entry"] != "submission" else None
         self._wait_for_gpu()
         return {}
 
@@ -104,12 +107,15 @@ class Worker:
         kernel, data = self._kernel, layout.build(request["input"], live)
         if request["apart"]:  # For compute-sanitizer, which knows only the bounds of whole allocations.
             data = layout.build(request["input"], shared, copy=True)
+        written = [tensors(data)[index] for index in request["compared"]]
+        if self._prepare:
+            self._prepare()
 
         def snapshot(output: Any) -> None:
             if request["style"] == "plain":
                 self._wait_for_gpu()
             places = layout.Layout(self._device, end=size)
-            reply["output"] = places.add(output)
+            reply["output"], reply["written"] = places.add(output), places.add(written)
             if places.end > len(shared):
                 raise Fault("wrong", f"returned {places.end - size:,} bytes, far more than the reference")
             for offset, content in places.placed:

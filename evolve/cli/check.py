@@ -44,13 +44,10 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
         allow_input_writes=settings.allow_input_writes,
         submission_rules=settings.submission_rules,
     )
-    executor = Local(task, find_card(settings.gpu))
-    try:
+    with Local(task, find_card(settings.gpu)) as executor:
         for warning in machine_warnings(executor.machine):
             terminal.remark(warning)
         result = executor.submit(job).result()
-    finally:
-        executor.abandon()
     if as_json:
         left_out = ("assembly", "counters", "inductor", "machine")
         fields = {key: value for key, value in asdict(result).items() if key not in left_out}

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from ...closeness import tensors
 from ...ipc.layout import Layout, same
 from ...protocol import Brief, Problem
 from ...sandbox import builds
@@ -87,19 +88,46 @@ class GpuMode(Task):
         return None if passed else str(message or "the task's check refuses it")
 
     def form(self, case: Case) -> Form:
-        """Found by running the task. A tensor that the generator leaves uninitialised is an output buffer."""
         if label(case) not in self._forms:
-            with _marking_empty_memory():
-                data = self.generate(case, 1)
-            tensors = [leaf for leaf in tree_leaves(data) if isinstance(leaf, torch.Tensor)]
-            outputs = frozenset(index for index, tensor in enumerate(tensors) if _is_marked(tensor))
-            inputs, answer = Layout(self.device, compact=False), Layout(self.device)
-            inputs.add(data)
-            before = {i: part.clone() for i, (_, part) in enumerate(inputs.placed) if i not in outputs}
-            answer.add(self.reference(data))
-            updated = frozenset(i for i, part in before.items() if not same(inputs.placed[i][1], part))
-            self._forms[label(case)] = Form(outputs, updated, answer.end)
+            self._forms[label(case)] = self._find_form(case)
         return self._forms[label(case)]
+
+    def _find_form(self, case: Case) -> Form:
+        """Run the task once. A tensor that the generator leaves uninitialised is an output buffer."""
+        with _marking_empty_memory():
+            data = self.generate(case, 1)
+        given = tensors(data)
+        outputs = frozenset(index for index, tensor in enumerate(given) if _is_marked(tensor))
+        inputs, answer = Layout(self.device, compact=False), Layout(self.device)
+        inputs.add(data)
+        before = [
+            (part.clone(), tensor._version) for (_, part), tensor in zip(inputs.placed, given, strict=True)
+        ]
+        answer.add(result := self.reference(data))
+        written = frozenset(
+            index
+            for index, (content, version) in enumerate(before)
+            if given[index]._version != version or not same(inputs.placed[index][1], content)
+        )
+        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors(result)}
+        returned = frozenset(i for i in written if given[i].untyped_storage().data_ptr() in storages)
+        results = returned & outputs | self._only_overwritten(case, returned - outputs, result)
+        return Form(outputs, written - outputs, answer.end, written - results)
+
+    def _only_overwritten(self, case: Case, indices: frozenset[int], result: Any) -> frozenset[int]:
+        """Those whose contents do not affect the result. They are buffers, which a kernel need not use."""
+
+        def is_unread(index: int) -> bool:
+            data = self.generate(case, 1)
+            if not (tensor := tensors(data)[index]).is_floating_point():
+                return False
+            tensor.detach().fill_(torch.nan)
+            nans = [
+                sum(int(each.isnan().sum()) for each in tensors(x)) for x in (self.reference(data), result)
+            ]
+            return nans[0] == nans[1]
+
+        return frozenset(filter(is_unread, indices))
 
     def brief(self) -> Brief:
         timed = [label(case) for case in self.ranked()]

@@ -10,7 +10,9 @@ COMPILED = f"""
 
 
 import torch
+import torch._inductor.config
 
+torch._inductor.config.fallback_random = True  # Dropout then draws the same masks as in eager mode.
 {COMPILE_MODE_KNOB}
 
 
@@ -23,6 +25,7 @@ class KernelBenchFormat(Format):
     accepts = "a KernelBench .py file"
     task = f"{__name__}.task:KernelBench"
     entry_point = "ModelNew"
+    options = ("precision",)
 
     def recognises(self, target: Target) -> bool:
         return target.exists and target.path.suffix.lower() == ".py" and not target.path.is_dir()
@@ -38,7 +41,9 @@ class KernelBenchFormat(Format):
             else:
                 remedy = "A KernelBench problem defines class Model, get_inputs() and get_init_inputs()."
             raise UsageError(f"{path} does not define {' or '.join(missing)}. {remedy}")
-        return Problem(sources.safe_name(path.stem), "kernelbench", {"reference.py": text})
+        return Problem(
+            sources.safe_name(path.stem), "kernelbench", {"reference.py": text}, dict(target.options)
+        )
 
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         source = problem.files["reference.py"].rstrip()
