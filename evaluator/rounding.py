@@ -22,7 +22,7 @@ CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
 
 
 class Float64(TorchFunctionMode):
-    """Runs every operation in float64. Each narrower tensor gets a wide twin, which takes any writes to it."""
+    """Runs every operation in float64. Each narrower tensor gets a wide twin, which takes its writes."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from . import proposers
-from .evaluator import formats
 from .evaluator.protocol import UsageError
 from .executors import Executor, open_executor, placing
 from .export import Export, export
@@ -160,12 +159,14 @@ class Run:
         placed = given if given.keys() & PLACE else self._place | given
         settings = resolve(kept, self._store.get("chosen", []), placed)
         proposers.check(settings)
-        if settings.task != kept["task"] and formats.find(str(settings.task)) == self._archive.problem:
+        if settings.task != kept["task"] and creation.find_task(settings) == self._archive.problem:
             settings = replace(settings, task=kept["task"])  # The same task, by another path.
         now = settings.to_json()
         for key in set(FIXED) - {"seed_file", "name"}:
-            if now[key] != kept[key]:
-                raise UsageError(f"This run's {key} is {kept[key]!r}, and cannot change. Start a new run.")
+            if now[key] != kept.get(key):
+                raise UsageError(
+                    f"This run's {key} is {kept.get(key)!r}, and cannot change. Start a new run."
+                )
         return settings
 
     def _update_settings(self, options: Mapping[str, Any]) -> Settings:
@@ -175,7 +176,7 @@ class Run:
         self._place = {key: now[key] for key in PLACE if now[key]}
         with self._store.transaction():
             kept, chosen = self._store.get("settings"), self._store.get("chosen", [])
-            self._store.put("settings", now | {key: kept[key] for key in FIXED} | dict.fromkeys(PLACE))
+            self._store.put("settings", now | {key: kept.get(key) for key in FIXED} | dict.fromkeys(PLACE))
             self._store.put("chosen", sorted({*chosen, *given} - set(PER_COMMAND)))
             if "prompts" in given:
                 self._store.put("templates", prompting.read_overrides(user_path(given["prompts"])))

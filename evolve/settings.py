@@ -19,10 +19,22 @@ from .programs import program
 from .support.files import user_path
 
 DEFAULT_BUDGET_SECONDS = 300.0
-FIXED = ("task", "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
+OF_THE_TASK = ("precision",)  # They change how the task is read.
+FIXED = ("task", *OF_THE_TASK, "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
 PLACE = ("workers", "devices", "ray")  # Not stored, because a run's folder moves between machines.
 PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
 MOST_WORKERS = 1024
+PRECISIONS = {
+    **{name: name for name in ("fp32", "tf32", "fp16", "bf16")},
+    **{
+        "float32": "fp32",
+        "f32": "fp32",
+        "float16": "fp16",
+        "f16": "fp16",
+        "half": "fp16",
+        "bfloat16": "bf16",
+    },
+}
 UNITS = {
     **dict.fromkeys(("d", "day", "days"), 86_400),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -36,6 +48,7 @@ DEEP_KEY = re.compile(r"(?:\.[^.\n=]{1,12}+){200}")  # tomllib takes quadratic t
 @dataclass(frozen=True)
 class Settings:
     task: str | None = None
+    precision: str | None = None
     gpu: str = "auto"
     seed_file: tuple[str, ...] = ()
     name: str | None = None
@@ -70,6 +83,10 @@ class Settings:
     def seconds(self) -> float:
         """The budget. With --iterations and no --budget, there is no limit on time."""
         return self.budget or (DEFAULT_BUDGET_SECONDS if self.iterations is None else math.inf)
+
+    @property
+    def task_options(self) -> Json:
+        return {name: value for name in OF_THE_TASK if (value := getattr(self, name))}
 
     def with_(self, options: Mapping[str, object], where: str | None = None) -> Self:
         """An option that is None was not given. `where` names the file that they are from."""
@@ -225,6 +242,7 @@ def _price(value: Any) -> tuple[float, float]:
 
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "task": (_text, "a task's name or path"),
+    "precision": (lambda value: PRECISIONS[_word(value)], "fp32, tf32, fp16 or bf16"),
     "gpu": (_word, "auto, cpu, or a GPU's name such as h100"),
     "seed_file": (lambda value: tuple(map(_path, _texts(value))), "a path, or a list of paths"),
     "name": (_text, "a name for the run's folder"),

@@ -90,7 +90,7 @@ class Trial:
             self.restore()
             for index, got, wanted in zip(self.compared, written, self._written, strict=True):
                 if problem := self.task.write_mismatch(self.case, self.data, index, got, wanted):
-                    return f"the reference writes into input tensor {index} in place, and after this call {problem}"
+                    return f"the reference writes into input tensor {index}, and after this call {problem}"
         return None
 
     def less_exact_side(self, output: Any) -> str:

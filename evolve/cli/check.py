@@ -35,7 +35,7 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
     from ..settings import Settings
 
     settings = Settings().with_(options.gather(given))
-    task = find_task(settings.task)
+    task = find_task(settings)
     job = Job(
         read_program(file, "file"),
         "compare",

@@ -25,6 +25,7 @@ Group = dict[str, tuple[str | None, str]]
 TARGET: Group = {
     "task": ("TASK", "A name from `evolve tasks`, a GPU MODE problem folder, or a KernelBench file."),
     "gpu": ("GPU", "auto (the default), cpu, or a GPU's name such as h100."),
+    "precision": ("NAME", "For a KernelBench file: fp32 (the default), tf32, fp16 or bf16."),
     "allow_input_writes": (None, "Let a kernel that writes into its input rank."),
     "no_submission_rules": (None, "Do not hold programs to the leaderboard's rules."),
 }

@@ -21,7 +21,7 @@ log = logging.getLogger("evolve")
 
 
 def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Path:
-    problem = find_task(settings.task)
+    problem = find_task(settings)
     if settings.name is not None:
         folders.check_name(runs_dir, settings.name)
     seeds = [(path.name, read_program(path, "seed file")) for path in map(Path, settings.seed_file)]
@@ -70,10 +70,10 @@ def read_program(path: Path, what: str) -> str:
     return source
 
 
-def find_task(name: str | None) -> Problem:
-    if name is None:
+def find_task(settings: Settings) -> Problem:
+    if settings.task is None:
         raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}. {formats.accepted()}")
-    return formats.find(name)
+    return formats.find(settings.task, **settings.task_options)
 
 
 def find_card(gpu: str) -> device.Card:

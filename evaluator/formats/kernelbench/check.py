@@ -1,4 +1,4 @@
-"""How close a solution's output must be. On the problem's own inputs, KernelBench's tolerance is the limit."""
+"""How close an output must be. On the problem's own inputs, KernelBench's tolerance is the limit."""
 
 import math
 from collections.abc import Mapping

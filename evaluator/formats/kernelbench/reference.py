@@ -66,7 +66,7 @@ class Reference:
         return setup
 
     def _find_writes(self) -> frozenset[int]:
-        """`_version` also counts a write that changes no value, such as an in-place ReLU of positive inputs."""
+        """`_version` also counts a write that changes no value, as an in-place ReLU of these does."""
         data = self.generate(1)
         self.input_count = len(tensors(data))
         self.runner(copy := tree_map_only(torch.Tensor, torch.clone, data))

@@ -120,7 +120,7 @@ class KernelBench(Task):
         return Form(updated=each, compared=each)
 
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
-        """Computing in float64 is slow, so the reference's rounding error is measured only if it may matter."""
+        """Float64 is slow, so the reference's rounding error is measured only where it may matter."""
         if case == WEIGHTS:  # A solution need not keep the reference's plain attributes.
             kept = {name: expected["changes of state"].get(name) for name in output["absent"].split()}
             output = output | {"absent": "", "changes of state": output["changes of state"] | kept}

@@ -83,7 +83,8 @@ class Variations:
             1 if not reference.carried else MORE_CALLS if is_small and reference.setup.resets else CALLS
         )
         found = weights.find(lambda: reference.runner.build(models.OTHER_SEED), reference.carried)
-        for self._weights, self._inputs in self._attempts(found):
+        for attempt in self._attempts(found):
+            self._weights, self._inputs = attempt
             with may_fail():
                 self.runner = models.Runner(problem.Model, problem, reference.setup, self._weights)
                 self._fresh, self._state = state.Checkpoint(self.runner.model), list[Any]()

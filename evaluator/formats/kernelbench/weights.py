@@ -1,4 +1,4 @@
-"""Other values for weights that start as constants, such as a norm's ones and zeros, which a kernel could ignore.
+"""Varies weights that start as constants, such as a norm's ones and zeros, which a kernel could ignore.
 
 A solution may rename, transpose or fold its weights while it is built, so they cannot be set afterwards.
 They are varied as they are created instead. A traced build finds the operation that fills each one, and a
@@ -134,9 +134,10 @@ def _trace(build: Build) -> tuple[torch.nn.Module, list[Fill]]:
     with Watch({}) as watch:
         model = build()
     for name, value in state.values(model).items():
-        for fill in watch.sources_of(value) if isinstance(value, torch.Tensor) else ():
+        sources = watch.sources_of(value) if isinstance(value, torch.Tensor) else set()
+        for fill in sources:
             fill.names.add(name)
-            fill.is_parameter |= isinstance(value, torch.nn.Parameter) and value.numel() == _size(fill)
+            fill.is_parameter |= isinstance(value, torch.nn.Parameter) and len(sources) == 1
     return model, watch.fills
 
 

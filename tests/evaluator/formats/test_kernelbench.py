@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from evolve.evaluator import formats
-from evolve.evaluator.formats.kernelbench.task import OWN, SIGNED
+from evolve.evaluator.formats.kernelbench.task import OWN
+from evolve.evaluator.judge.trial import Trial
 from evolve.evaluator.protocol import Fault, Problem
 
 SOURCE = """\
@@ -32,12 +33,15 @@ def get_inputs():
 def get_init_inputs():
     return [32]
 """
+SIGNED = {"inputs": "signed"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def make(forward, inputs="a", layer="None", device="cpu"):
     source = SOURCE.format(forward=forward, inputs=inputs, layer=layer)
-    return formats.load(Problem("mine", "kernelbench", {"reference.py": source}), torch.device(device))
+    task = formats.load(Problem("mine", "kernelbench", {"reference.py": source}), torch.device(device))
+    task.warnings = task.prepare()
+    return task
 
 
 def verdict(task, case, kernel):
@@ -66,12 +70,12 @@ def test_the_brief_runs_none_of_the_file():
     task = formats.load(Problem("mine", "kernelbench", {"reference.py": source}), torch.device("cuda"))
     brief = task.brief()
     assert (brief.format, brief.leaderboard, brief.sources) == ("kernelbench", None, {"reference.py": source})
-    assert task.tests() and task.files() and "ModelNew" in brief.description
+    assert "ModelNew" in brief.description
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_inputs_follow_the_seed_and_lie_on_the_device(device):
-    for inputs in ("a.double(), 3.5", "torch.from_numpy(a.numpy()), 3.5"):  # The second needs the CPU.
+    for inputs in ("a, 3.5", "torch.from_numpy(a.numpy()), 3.5"):  # The second needs the CPU.
         task = make("x * y", inputs, device=device)
         for case in (OWN, SIGNED):
             (first, scalar), again, other = (task.generate(case, seed) for seed in (1, 1, 2))
@@ -96,7 +100,7 @@ def test_whatever_passes_also_passes_kernelbench():
         expected = torch.tensor([value, 50.0])
         for share in torch.linspace(-1.02, 1.02, 205):
             output = expected + torch.tensor([share * 1e-4 * (1 + abs(value)), 0])
-            passed = task.mismatch(OWN, None, output, expected) is None
+            passed = task.mismatch(OWN, [expected], output, expected) is None
             verdicts.add(passed)
             assert not passed or torch.allclose(expected, output, 1e-4, 1e-4)
     assert verdicts == {True, False}
@@ -134,8 +138,8 @@ def test_signed_inputs_keep_their_structure(device):
     assert x.max() > 0.3 and torch.allclose(x.sum(1), y.abs())
     x, y = signed("F.cross_entropy(x, y)", "a, (torch.rand(32) * 32).long()")
     assert x.min() < 0 and y.dtype == torch.int64 and 0 <= y.min() < y.max() < 32
-    x, y = signed("x * y", "a, torch.rand(32) > 0.5")  # KernelBench casts a mask that it can.
-    assert y.dtype == torch.float32 and set(y.tolist()) == {0, 1}
+    x, y = signed("x * y", "a, torch.rand(32) > 0.5")
+    assert y.dtype == torch.bool and set(y.tolist()) == {0, 1}
     assert signed("x.masked_fill(y, 0)", "a, a > 0.5")[1].dtype == torch.bool
 
 
@@ -151,16 +155,16 @@ def test_signed_inputs_keep_their_structure(device):
 )
 def test_an_input_is_signed_only_if_the_answer_stays_finite_and_stable(forward, inputs, is_signed):
     task = make(forward, inputs)
-    data = task.generate(SIGNED, 1)
+    data = task.generate(SIGNED if any(is_signed) else OWN, 1)
     assert [bool(x.min() < 0) for x in data] == is_signed and task.reference(data).isfinite().all()
+    assert (SIGNED in task.tests()) == any(is_signed) and ("sign" in str(task.warnings)) != all(is_signed)
 
 
 def test_a_reference_that_works_in_place_spoils_no_input():
     task = make("y + x.relu_()", "a, torch.rand(32)")
     assert task.form(OWN).updated == {0} and not make("x.relu()").form(OWN).updated
-    data = task.generate(SIGNED, 1)
-    task.reference(data)
-    assert data[0].min() < 0
+    (trial := Trial(task, SIGNED)).restore()
+    assert trial.data[0].min() < 0
 
 
 def test_nested_outputs():
@@ -176,9 +180,9 @@ def test_nested_outputs():
 
 def test_a_fault_of_the_file_is_raised_as_it_is():
     with pytest.raises(ZeroDivisionError):
-        make("x", "1 / 0").generate(SIGNED, 1)
+        make("x", "1 / 0")
     with pytest.raises(ZeroDivisionError):
-        verdict(make("1 / 0"), SIGNED, lambda x: x)
+        make("1 / 0")
 
 
 @pytest.mark.parametrize("device", DEVICES)
