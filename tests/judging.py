@@ -1,4 +1,4 @@
-"""The judge's checks on a program, in this process: no sandbox and no timing, so that a test takes no time."""
+"""The judge's checks on a program, in this process: no sandbox and no timing, so a test is quick."""
 
 import contextlib
 import runpy
@@ -36,7 +36,8 @@ def loaded(task, program):
             yield runpy.run_path(f"{folder}/{task.entry}.py")["custom_kernel"]
         finally:
             sys.path.remove(folder)
-            sys.modules.pop("submission", None)
+            for name in ("submission", "reference"):
+                sys.modules.pop(name, None)
 
 
 def refusal(task, program):

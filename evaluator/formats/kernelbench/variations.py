@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ... import rounding
 from ...closeness import is_inexact, pieces, tensors
 from ...protocol import Json
 from .. import state
@@ -74,7 +75,9 @@ class Variations:
             reference.runner.prepare()
             return reference.runner(data)
 
-        return next((each for each in variations if self._is_fair(reference.generate(1, each), call)), None)
+        return next(
+            (each for each in variations if self._is_fair(reference.generate(models.SEED, each), call)), None
+        )
 
     def _vary_weights(self) -> None:
         reference, problem = self._reference, self._reference.problem
@@ -132,9 +135,12 @@ class Variations:
         with may_fail():
             rough = _floats(call(tree_map_only(torch.Tensor, _cut_to_tf32, data)))
             answer = _floats(call(data))
-            return _finite_share(answer) > 0.9 * self._finite and not self._check.mismatch(
-                rough, answer, True, {}
-            )
+            if _finite_share(answer) <= 0.9 * self._finite:
+                return False
+            if not self._check.mismatch(rough, answer, True, {}):
+                return True
+            noise = rounding.allowances(answer, rounding.in_float64(lambda: _floats(call(data))))
+            return not self._check.mismatch(rough, answer, True, noise)
         return False
 
     def _warn(self, what: str, cause: str) -> None:

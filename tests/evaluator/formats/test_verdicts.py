@@ -1,6 +1,7 @@
-"""Right and wrong solutions of ordinary modules: their writes, state, weights, rounding, dtypes and dropout."""
+"""Right and wrong solutions of ordinary modules: writes, state, weights, rounding, dtypes and dropout."""
 
 import functools
+import sys
 import textwrap
 
 import pytest
@@ -83,7 +84,7 @@ TASKS = {
         ),
         (
             "scratch = torch.zeros(12); n, fc = nn.LayerNorm(12), nn.Linear(12, 12); "
-            "self.register_buffer('w', (fc.weight * n.weight).T.contiguous()); self.b = nn.Parameter(fc(n.bias))",
+            "self.register_buffer('w', (fc.weight * n.weight).T.clone()); self.b = nn.Parameter(fc(n.bias))",
             "F.layer_norm(x, (12,)) @ self.w + self.b",
             None,
         ),
@@ -261,6 +262,7 @@ def test_arguments_that_do_not_fit_are_named():
 def test_a_variation_that_cannot_be_used_is_named():
     (warning,) = task_of("", "x.log()", X).warnings
     assert "not checked on inputs that are signed or negated" in warning
+    assert not task_of(*TASKS["pure rounding noise"][0]).warnings
     assert "signed" not in str(task_of(*TASKS["an infinite output"][0]).warnings)
 
 
@@ -313,7 +315,8 @@ def check_implementation(data, output):
         ("None", "return (new + 1e4) - 1e4", "return new + 0", "the reference is the less exact side"),
     ],
 )
-def test_a_gpu_mode_folder(out, body, solution, words):
+def test_a_gpu_mode_folder(out, body, solution, words, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
     spec = {"description": "", "tests": [], "benchmarks": [{"size": 50, "seed": 1}], "ranking_by": "last"}
     spec |= {"timeout": None, "gpus": [], "timing": "fill"}
     task = examined(Problem("mine", "gpu_mode", {"reference.py": REFERENCE.format(out=out, body=body)}, spec))
