@@ -8,7 +8,8 @@ from typing import Any, Literal
 Status = Literal[
     "ok", "wrong", "rejected", "compile_error", "crashed", "timeout", "infra_error", "duplicate", "queued"
 ]
-Verdict = Literal["faster", "slower", "too_close", "rival_failed"]
+Speed = Literal["faster", "slower", "too_close"]
+Verdict = Literal[Speed, "rival_failed"]
 Mode = Literal[
     "screen",  # Check, then take just enough samples to tell whether it could be the fastest.
     "compare",  # Check, then time it interleaved with the baseline and any rival.
@@ -73,6 +74,9 @@ class Job:
     allow_input_writes: bool = False
     submission_rules: bool = True
     assembly: bool = False  # Send back PTX and cubins.
+    with_compiled: bool = (
+        False  # If the program passes, also time `torch.compile` and the baseline with TF32.
+    )
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,9 @@ class Result:
     seconds: float = 0.0
     inductor: str | None = None  # The code that `torch.compile` generated, abridged.
     machine: Machine | None = None  # The one that gave the verdict.
+    verdict: Speed | None = None  # Against the baseline, if the two were timed in turn.
+    compiled_us: float | None = None  # The time of `torch.compile`, to set beside `baseline_us`.
+    tf32_us: float | None = None  # The baseline's time if it may use TF32.
 
     @property
     def score(self) -> float | None:

@@ -13,6 +13,11 @@ from .protocol import Brief, Ranking, Timing
 
 Case = dict[str, Any]
 
+# This follows the source of a baseline.
+ALLOW_TF32 = (
+    "\nimport torch\n\ntorch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True\n"
+)
+
 # The modules that a leaderboard submission may import.
 TASK_MODULE = "from typing import Any\n\ninput_t = output_t = Any\nTestSpec = dict\n"
 UTILS_MODULE = "from contextlib import nullcontext as DeterministicContext\n"
@@ -45,6 +50,8 @@ class Task(ABC):
     leaderboard: str | None = None
     baseline: str  # The source of the program that speedups are measured against.
     baseline_name: str
+    compiled: str | None = None  # The source of the baseline under `torch.compile`, which is timed beside it.
+    baseline_tf32: str | None = None  # The source of the baseline with TF32 allowed. Only a GPU times it.
     outputs: ClassVar[tuple[int, ...]] = ()  # Which tensors of the input are buffers for the result.
     trusted = True  # Whether the task's code is evolve's own. A user's task is checked before it is used.
     tolerance = 0.0  # Both relative and absolute, for the default `mismatch`.

@@ -14,7 +14,7 @@ from ..protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageEr
 from ..sandbox import layers
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
-from . import interleaved_timing, memory, reasons, stats, task_check, tools, verdict
+from . import interleaved_timing, memory, other_baselines, reasons, stats, task_check, tools, verdict
 from .calibration import calibrate
 from .gpu_lock import GpuLock
 from .interleaved_timing import Series
@@ -56,6 +56,7 @@ class Judge:
     def evaluate(self, job: Job) -> Result:
         """A job that finds the GPU's memory full is tried again alone: others may have filled it."""
         programs = 2 + (job.rival is not None) if job.mode in ("compare", "confirm") else 1
+        programs = max(programs, 2 * job.with_compiled)
         with (
             self._slots.taken(programs),
             contextlib.closing(GpuLock(f"{self.context.card.key}-memory")) as memory_lock,
@@ -77,7 +78,10 @@ class Judge:
             lock = GpuLock(context.card.key, urgent=job.mode == "confirm")
             with contextlib.closing(lock), lock.shared():
                 try:
-                    return steps.get(job.mode, compare)(Session(context, job, lock))
+                    result = steps.get(job.mode, compare)(session := Session(context, job, lock))
+                    if job.with_compiled and result.status == "ok" and result.baseline_us:
+                        return other_baselines.add_to(result, session)
+                    return result
                 except Fault as fault:
                     if fault.status == "timeout":
                         _blame_busy_gpu(context.card, lock, fault)
@@ -179,7 +183,9 @@ def compare(session: Session) -> Result:
                     smaller = [_time_case(session, workers[:2], case) for case in unranked]
     baseline = verdict.case_means(session, [measured[1] for measured in rounds])
     result = verdict.result(session, [measured[0] for measured in rounds], baseline)
-    return replace(result, comparison=comparison, cases=smaller + result.cases)
+    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, 1))
+    speed = stats.speed(ours, theirs, policy) if result.status == "ok" else None
+    return replace(result, verdict=speed, comparison=comparison, cases=smaller + result.cases)
 
 
 def _check(session: Session, worker: WorkerHandle, tests: bool = True) -> None:

@@ -27,6 +27,8 @@ class JudgeContext:
     baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
     slots: int | None = None  # How many programs fit in the GPU's memory.
     workers: set[WorkerHandle] = field(default_factory=set)
+    # By source: its time as a share of the baseline's, and the warnings from timing it.
+    other_baselines: dict[str, tuple[float | None, list[str]]] = field(default_factory=dict)
 
     @property
     def policy(self) -> stats.Policy:
@@ -43,6 +45,10 @@ class Session:
 
     def trial(self, case: Case) -> Trial:
         return Trial(self.context.task, case)
+
+    def baselines(self) -> list[str]:
+        """The programs to time as the baseline. The fastest counts."""
+        return [self.context.task.baseline]
 
     @contextlib.contextmanager
     def start_worker(

@@ -3,9 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, geometric_mean, median, stdev
 
-from ..protocol import Comparison, Ranking, Verdict
+from ..protocol import Comparison, Ranking, Speed
+
+# The 97.5th percentile of Student's t, by degrees of freedom. Between two entries, the larger value is used.
+STUDENT_T = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 10: 2.23, 15: 2.14, 25: 2.06, 50: 2.01}
+CAUTION = 1.5  # A run makes many comparisons, so a verdict needs this many times the 95% interval.
 
 
 @dataclass(frozen=True)
@@ -30,25 +34,44 @@ CPU = Policy(3, 4, rounds=3, compared=24, confirmed=30, outliers=0.2, margin=0.0
 class Estimate:
     mean: float
     standard_error: float
+    count: int  # Of the samples that were kept.
 
     @property
     def error(self) -> float:
-        """Half the width of the 95% interval."""
-        return 1.96 * self.standard_error
+        """Half the width of the 95% interval, if the samples are independent."""
+        return _student_t(self.count) * self.standard_error
+
+
+def _student_t(count: int) -> float:
+    return STUDENT_T[max(freedom for freedom in STUDENT_T if freedom < max(count, 2))]
 
 
 def estimate(samples: Sequence[float], policy: Policy) -> Estimate:
     """The mean, as the leaderboard takes it, without rare outliers, in which the CPU was interrupted.
 
-    Slow samples that are more than rare are the kernel's own, and count.
+    Slow samples that are more than rare are the kernel's own, and count. An outlier still widens the
+    interval, as if it lay at the limit, since among few samples it may be ordinary noise.
     """
     middle = median(samples)
     far = middle + max(10 * median(abs(sample - middle) for sample in samples), 0.1 * middle)
     outliers = min(sum(sample > far for sample in samples), math.ceil(policy.outliers * len(samples)))
     kept = sorted(samples)[: len(samples) - outliers]
     mean = fmean(kept)
-    variance = sum((sample - mean) ** 2 for sample in kept) / max(len(kept) - 1, 1)
-    return Estimate(mean, math.sqrt(variance / len(kept)))
+    variance = sum((sample - mean) ** 2 for sample in kept + [far] * outliers) / max(len(kept) - 1, 1)
+    return Estimate(mean, math.sqrt(variance / len(kept)), len(kept))
+
+
+def interval(rounds: Sequence[Sequence[float]], policy: Policy) -> float:
+    """Half the width of the 95% interval of a program's time, from the samples of each of its processes.
+
+    The samples of one process share its luck, so more of them do not average that out. The luck is taken to
+    be at least what the policy's margin allows for, and several processes show whether it is more.
+    """
+    pooled = estimate([sample for part in rounds for sample in part], policy)
+    luck = policy.margin * pooled.mean / math.sqrt(2 * len(rounds))
+    means = [estimate(part, policy).mean for part in rounds]
+    between = _student_t(len(means)) * stdev(means) / math.sqrt(len(means)) if len(means) > 1 else 0.0
+    return max(math.hypot(pooled.error, luck), between)
 
 
 def rank(times: Sequence[float], ranking: Ranking) -> float:
@@ -57,19 +80,31 @@ def rank(times: Sequence[float], ranking: Ranking) -> float:
 
 
 def compare(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]], policy: Policy) -> Comparison:
-    """Each side is a list of rounds. A winner wins every round, and all of them by more than the noise."""
-    mine, rival = (estimate([t for part in side for t in part], policy) for side in (ours, theirs))
+    """Each side is a list of rounds. A winner wins every round, and all of them by more than the noise.
+
+    It also wins by the lower quartiles, so that the other side's stalls alone do not make a winner.
+    """
+    pooled = [[sample for part in side for sample in part] for side in (ours, theirs)]
+    mine, rival = (estimate(side, policy) for side in pooled)
     gain = 1 - mine.mean / rival.mean
-    error = policy.margin + 3 * math.hypot(mine.standard_error, rival.standard_error) / rival.mean
+    error = policy.margin + CAUTION * math.hypot(mine.error, rival.error) / rival.mean
     gains = [
         1 - estimate(a, policy).mean / estimate(b, policy).mean for a, b in zip(ours, theirs, strict=True)
     ]
-    verdict: Verdict = "too_close"
-    if gain > error and min(gains) > policy.margin:
+    undisturbed_gain = 1 - low(pooled[0]) / low(pooled[1])
+    verdict: Speed = "too_close"
+    if gain > error and min(*gains, undisturbed_gain) > policy.margin:
         verdict = "faster"
-    elif gain < -error and max(gains) < -policy.margin:
+    elif gain < -error and max(*gains, undisturbed_gain) < -policy.margin:
         verdict = "slower"
     return Comparison(verdict, rival.mean, gain, error)
+
+
+def speed(ours: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]], policy: Policy) -> Speed:
+    """The verdict against the baseline."""
+    verdict = compare(ours, baseline, policy).verdict
+    assert verdict != "rival_failed"
+    return verdict
 
 
 def low(samples: Sequence[float]) -> float:

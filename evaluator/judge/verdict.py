@@ -37,7 +37,7 @@ def result(session: Session, rounds: list[Series], baseline: list[float]) -> Res
     timed = Result(
         "ok",
         time_us=stats.rank(means, ranking),
-        error_us=stats.estimate(scores, context.policy).error,
+        error_us=stats.interval([series.times for series in rounds], context.policy),
         baseline_us=stats.rank(baseline, ranking),
         host_us=host_us,
         samples=len(scores),

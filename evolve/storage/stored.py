@@ -65,6 +65,9 @@ class Result(Document):
     counters: dict[str, str] = {}
     seconds: float = 0.0
     inductor: str | None = None
+    verdict: str | None = None
+    compiled_us: float | None = None
+    tf32_us: float | None = None
 
 
 class Machine(Document):

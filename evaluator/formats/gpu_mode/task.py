@@ -19,8 +19,8 @@ from ...closeness import tensors
 from ...ipc.layout import Layout, same
 from ...protocol import Brief, Problem
 from ...sandbox import builds
-from ...task import Case, Form, Task, label
-from . import EAGER
+from ...task import ALLOW_TF32, Case, Form, Task, label
+from . import EAGER, FORMAT
 
 DEFAULT_TIMEOUT = 180.0
 INTERFACE = "The program defines `custom_kernel(data)`, which does what `ref_kernel(data)` does."
@@ -30,6 +30,7 @@ MEANS = {"mean": "the mean", "geom": "the geometric mean"}
 class GpuMode(Task):
     trusted = False
     baseline = EAGER
+    baseline_tf32 = EAGER + ALLOW_TF32
     baseline_name = "the reference"
     seed_bits = 30  # Generators add to the seed, and some hand it to a library that takes 32 bits.
     ranked_first = True  # The leaderboard times in a fresh process, which has not run the tests.
@@ -38,6 +39,7 @@ class GpuMode(Task):
         super().__init__(device)
         self._problem, spec = problem, problem.spec
         self.name = problem.name
+        self.compiled = FORMAT.seeds(problem, device.type)["torch.compile"]
         self.leaderboard = problem.name if spec["gpus"] else None  # Only a problem set gives it GPUs.
         self.description = f"{spec['description']}\n\n{INTERFACE}".lstrip()
         self.ranking, self.timing = spec["ranking_by"], spec["timing"]

@@ -11,8 +11,8 @@ import torch
 from ... import rounding
 from ...closeness import copied, is_inexact, tensors
 from ...protocol import Brief, Problem
-from ...task import Case, Form, Task, label
-from . import EAGER
+from ...task import ALLOW_TF32, Case, Form, Task, label
+from . import EAGER, FORMAT
 from .check import LAW, VARIED, Check
 from .reference import Reference
 from .variations import VARIED_WEIGHTS, Variations
@@ -71,6 +71,8 @@ class KernelBench(Task):
         )  # KernelBench-Verified does not flush L2.
         self.description = DESCRIPTION.format(precision=PRECISIONS[self.precision], law=LAW[self.precision])
         self.baseline = self._source.rstrip() + EAGER
+        self.compiled = FORMAT.seeds(problem, device.type)["torch.compile"]
+        self.baseline_tf32 = self.baseline + ALLOW_TF32 if self.precision == "fp32" else None
         self._noise: dict[str, dict[str, float]] = defaultdict(dict)  # By case, and by place in the output.
 
     def prepare(self) -> list[str]:

@@ -1,0 +1,80 @@
+"""Times the baselines that a sceptic would ask about: `torch.compile`, and the task's own with TF32."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..device import CPU
+from ..protocol import Fault, Job, Result
+from ..task import Case, Task
+from . import interleaved_timing, reasons, stats, verdict
+from .session import Session
+from .trial import Trial
+
+SECONDS = 4.0
+
+
+def add_to(result: Result, session: Session) -> Result:
+    """Each is timed once for a judge, and kept as a share of the baseline's time."""
+    assert result.baseline_us
+    context, task = session.context, session.context.task
+    with_tf32 = None if context.card == CPU else task.baseline_tf32
+    times: list[float | None] = []
+    warnings = list(result.warnings)
+    for name, source in (("torch.compile", task.compiled), ("the baseline with TF32", with_tf32)):
+        share = None
+        if source:
+            if source not in context.other_baselines:
+                context.other_baselines[source] = _measure(
+                    _LenientSession(context, Job(source), session.lock), name
+                )
+            share, notes = context.other_baselines[source]
+            warnings += notes
+        times.append(share and share * result.baseline_us)
+    return replace(result, compiled_us=times[0], tf32_us=times[1], warnings=warnings)
+
+
+class _LenientTrial(Trial):
+    """Notes what is wrong with an output, and lets it pass."""
+
+    def __init__(self, task: Task, case: Case, refusals: list[str]) -> None:
+        super().__init__(task, case)
+        self._refusals = refusals
+
+    def mismatch(self, output: Any) -> None:
+        if not self._refusals and (problem := super().mismatch(output)):
+            self._refusals.append(problem)
+
+    def write_mismatch(self, written: Any) -> None:
+        if not self._refusals and (problem := super().write_mismatch(written)):
+            self._refusals.append(problem)
+
+
+@dataclass
+class _LenientSession(Session):
+    refusals: list[str] = field(default_factory=list)
+
+    def trial(self, case: Case) -> Trial:
+        return _LenientTrial(self.context.task, case, self.refusals)
+
+
+def _measure(session: _LenientSession, name: str) -> tuple[float | None, list[str]]:
+    """The job's time as a share of the baseline's, and any warning."""
+    task, samples = session.context.task, session.context.policy.compared
+    try:
+        with contextlib.ExitStack() as stack:
+            workers = []
+            for source in (session.job.source, *session.baselines()):
+                workers.append(stack.enter_context(session.start_worker(source)))
+                for case in task.ranked():
+                    workers[-1].call(session.trial(case), "plain")
+            measured = interleaved_timing.run(
+                session, workers, task.ranked(), lambda times: len(times) >= samples, SECONDS
+            )
+        if failure := next((series.fault for series in measured if series.fault), None):
+            raise failure
+    except Fault as fault:
+        return None, [f"{name} could not be timed: {reasons.shorten(fault.reason)}"]
+    ours, *baselines = (stats.rank(verdict.case_means(session, [each]), task.ranking) for each in measured)
+    refused = f"{name} is timed, but the task's check refuses its output"
+    return ours / min(baselines), [f"{refused}: {reasons.shorten(why)}" for why in session.refusals]
