@@ -21,6 +21,7 @@ BUILT_IN = Path(__file__).parents[1] / "prompts"
 FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
 VARIANTS = 200  # The fastest settings of a program's knobs, from which its table of knobs is made.
 OUTGROWN = 0.8  # Of the time of `torch.compile`. A faster parent has little to learn from Inductor's code.
+REFUSED_SCORE = 0.5  # Stands in for the time of a `torch.compile` that the check refused, and so never timed.
 MAX_ASIDE = 16_000  # Characters of a program or a reply that is shown beside the parent.
 
 
@@ -88,7 +89,7 @@ class Prompter:
         """A `lean` prompt holds the parent and little else, for a model with a short context."""
         archive, failure = self.archive, plan.failure
         others = [self._exhibit(other) for other in plan.others]
-        leader = archive.leader()
+        leader, compiled = archive.leader(), None if lean else self._compiled(plan.parent)
         facts = {
             "number": number,
             "operator": "rewrite" if lean and plan.operator == "crossover" else plan.operator,
@@ -105,7 +106,8 @@ class Prompter:
             ],
             "failure": failure,
             "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
-            "compiled": None if lean else self._compiled(plan.parent),
+            "compiled": compiled if compiled and compiled.status == "ok" else None,
+            "refused_compiled": compiled if compiled and compiled.status != "ok" else None,
             "history": [] if lean else self._history(),
             "hint": self.hint,
             "lean": lean,
@@ -139,8 +141,9 @@ class Prompter:
     def _compiled(self, parent: Candidate) -> Result | None:
         """The result of a seed that uses `torch.compile`, until the search has left it well behind."""
         for seed in self.archive.first_seeds():
-            if seed.score and (result := self.archive.result(seed)).inductor:
-                ahead = parent.origin != "seed" and parent.score and parent.score < OUTGROWN * seed.score
+            if (seed.score or seed.status == "wrong") and (result := self.archive.result(seed)).inductor:
+                bar = OUTGROWN * (seed.score or REFUSED_SCORE)
+                ahead = parent.origin != "seed" and parent.score and parent.score < bar
                 return None if ahead else result
         return None
 
