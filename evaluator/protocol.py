@@ -26,6 +26,7 @@ Timing = Literal[
     "wall",  # As `bare`, but by the CPU's clock, including the wait for the GPU.
 ]
 Json = dict[str, Any]
+COMPILED_NAME, TF32_NAME = "torch.compile", "the baseline with TF32"  # A warning about one starts with it.
 
 
 class UsageError(Exception):
@@ -39,14 +40,16 @@ class Fault(Exception):
         super().__init__(reason)
         self.status: Status = status
         self.reason = reason
+        self.inductor: str | None = None  # What `torch.compile` had generated for the program by then.
 
 
 class TaskFault(Fault):
     """The task's own code has failed, which is no fault of a candidate's."""
 
-    def __init__(self, case: str, cause: str) -> None:
-        super().__init__("infra_error", f"the task is at fault, at {case}: {cause}")
-        self.cause = cause
+    def __init__(self, case: str, cause: str, places: list[str] | None = None) -> None:
+        self.cause, self.places = cause, places or []
+        where = "".join(f"\n  in {place}" for place in self.places)
+        super().__init__("infra_error", f"the task is at fault, at {case}: {cause}{where}")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Problem:
     spec: Json = field(default_factory=dict)
     # When its leaderboard closes, in ISO 8601 with a time zone. Extending it makes no new problem.
     deadline: str | None = field(default=None, compare=False)
+    # What the user calls each of `files`, where that differs. Renaming one makes no new problem.
+    file_names: dict[str, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         self.spec.pop("batched", None)  # Older runs stored this key, and must still equal their task.
@@ -74,9 +79,7 @@ class Job:
     allow_input_writes: bool = False
     submission_rules: bool = True
     assembly: bool = False  # Send back PTX and cubins.
-    with_compiled: bool = (
-        False  # If the program passes, also time `torch.compile` and the baseline with TF32.
-    )
+    with_compiled: bool = False  # If it passes, also time `torch.compile`, and the baseline with TF32.
 
 
 @dataclass(frozen=True)

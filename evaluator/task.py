@@ -65,6 +65,7 @@ class Task(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.file_names: dict[str, str] = {}  # As in `Problem`.
 
     def prepare(self) -> list[str]:
         """Called once, before the cases are asked for. Returns warnings about what cannot be checked."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import tasks
 from ..protocol import Brief, Problem, UsageError
+from ..sandbox import imports
 from . import sources
 from .base import Format, Target
 
@@ -40,7 +42,7 @@ def find(task: str, **options: Any) -> Problem:
             for name in options.keys() - each.options:
                 users = " or ".join(other.accepts for other in map(get, NAMES) if name in other.options)
                 raise UsageError(f"--{name} is for {users}, and {task} is not one. Leave it out.")
-            return each.read(target)
+            return _located(each.read(target), target.path)
     if target.exists:
         raise UsageError(f"{target.path} is not a task. {accepted()}")
     if not any(mark in task for mark in "/.~"):
@@ -48,20 +50,37 @@ def find(task: str, **options: Any) -> Problem:
     raise UsageError(f"There is no file or folder {task!r}. Check the path, which starts from {Path.cwd()}.")
 
 
+def _located(problem: Problem, path: Path) -> Problem:
+    """Keep the name of a task that is one file, and refuse a task that imports a module from beside it."""
+    if path.suffix.lower() == ".py" and len(problem.files) == 1:
+        problem = replace(problem, file_names=dict.fromkeys(problem.files, path.name))
+    for package, place in _absent_packages(problem):
+        if imports.is_in(path if path.is_dir() else path.parent, package):
+            raise UsageError(f"{place} imports {package}. {imports.hidden(package, 'beside the task')}")
+    return problem
+
+
+def _absent_packages(problem: Problem) -> list[tuple[str, str]]:
+    """Each with the file and the line that import it."""
+    return [
+        (package, f"{problem.file_names.get(file, file)}, line {line},")
+        for package, (file, line) in sources.packages(problem.files, "reference.py").items()
+        if importlib.util.find_spec(package) is None
+    ]
+
+
 def require(problem: Problem) -> None:
     """Refuse a problem that imports a package which this machine lacks."""
-    for package, file in sources.packages(problem.files, "reference.py").items():
-        if importlib.util.find_spec(package) is None:
-            raise UsageError(
-                f"{problem.name} needs the package {package}, which its {file} imports and this machine "
-                f"lacks. {get(problem.format).package_remedy}"
-            )
+    for package, place in _absent_packages(problem):
+        advice = f"{imports.explain(package)} {get(problem.format).package_remedy}".strip()
+        raise UsageError(f"{problem.name} needs the package {package}, which its {place} imports. {advice}")
 
 
 def load(problem: Problem, device: torch.device) -> Task:
     """The task, on the machine that will run it."""
     require(problem)
     task: Task = pkgutil.resolve_name(get(problem.format).task)(problem, device)
+    task.file_names = problem.file_names
     return task
 
 

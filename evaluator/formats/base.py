@@ -35,7 +35,7 @@ class Format(ABC):
     task: str  # As `module:name`, what builds the `Task` from a problem and a device. It may import torch.
     entry_point = "custom_kernel(data)"  # What a candidate defines.
     options: tuple[str, ...] = ()  # The options that change how it is read.
-    package_remedy = "Install it."
+    package_remedy = ""  # Any way of its own to give a task a module that is not installed.
 
     @abstractmethod
     def recognises(self, target: Target) -> bool: ...

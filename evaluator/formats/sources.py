@@ -56,23 +56,23 @@ def _bound(module: ast.Module) -> Iterator[str]:
             nodes.extend(ast.iter_child_nodes(node))
 
 
-def packages(files: dict[str, str], start: str) -> dict[str, str]:
-    """The outside packages that importing `start` always imports, each with a file that imports it."""
-    found: dict[str, str] = {}
+def packages(files: dict[str, str], start: str) -> dict[str, tuple[str, int]]:
+    """The outside packages that importing `start` always imports, each with a file and a line that does."""
+    found: dict[str, tuple[str, int]] = {}
     reached = [start] if start in files else []
     for file in reached:
-        for name in _imports(parse(files[file], file)):
+        for name, line in _imports(parse(files[file], file)):
             if f"{name}.py" not in files:
-                found.setdefault(name, file)
+                found.setdefault(name, (file, line))
             elif f"{name}.py" not in reached:
                 reached.append(f"{name}.py")
     return found
 
 
-def _imports(module: ast.Module) -> Iterator[str]:
+def _imports(module: ast.Module) -> Iterator[tuple[str, int]]:
     """Top-level imports only. One under a `try`, an `if` or a `def` may never be needed."""
     for node in module.body:
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            yield from ((alias.name.partition(".")[0], node.lineno) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+            yield node.module.partition(".")[0], node.lineno

@@ -4,6 +4,7 @@ import re
 import signal
 
 from ..protocol import Fault, Json, Result
+from ..sandbox import imports
 
 MAX_CHARACTERS = 1500
 NOISE = re.compile(
@@ -15,13 +16,14 @@ GPU_OUT_OF_MEMORY = re.compile(r"CUDA.{0,200}out.of.memory|CU\w{1,40}_ALLOC_FAIL
 
 
 def shorten(text: str) -> str:
-    """Drop advice that does not apply. If the text is still too long, start at the first error."""
+    """Drop advice that does not apply, start a long text at its first error, and explain a failed import."""
     text = re.sub(r"(?<![\w./-])/[\w./-]*/(?=submission\.py|cuda\.cu|main\.cpp)", "", text)
     lines = [line[:300] for line in text.splitlines() if not NOISE.search(line)]
     if sum(map(len, lines)) > MAX_CHARACTERS:
         first = next((i for i, line in enumerate(lines) if i and ERROR_LINE.search(line)), 1)
         lines = lines[:1] + lines[first:]
-    return "\n".join(lines).strip()[:MAX_CHARACTERS]
+    short = "\n".join(lines).strip()[:MAX_CHARACTERS]
+    return f"{short}\n{imports.explain(module)}" if (module := imports.missing(short)) else short
 
 
 def with_compiler_output(reason: str, output: str) -> str:

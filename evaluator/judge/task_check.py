@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from ..closeness import tensors
 from ..protocol import TaskFault, UsageError
 from ..task import Case, Task, label
+from . import task_errors
 from .trial import Trial, running
 
 NARROW_SEED_BITS = 14
@@ -29,7 +30,7 @@ def examine(task: Task) -> list[str]:
                 return unchecked
             task.seed_bits = wide
     except TaskFault as fault:
-        raise UsageError(f"{task.name}: {fault.reason}\n{_remedy(task, fault)}") from None
+        raise UsageError(f"{task.name}: {fault.reason}\n{task_errors.remedy(task, fault)}") from None
     except torch.OutOfMemoryError:
         raise UsageError(f"{task.name} does not fit in the GPU's free memory. Use a larger GPU.") from None
     return unchecked + warnings
@@ -68,11 +69,3 @@ def _idle_outputs(trial: Trial) -> Iterator[tuple[str, Any]]:
         trial.restore()
         untouched = tree_map_only(torch.Tensor, lambda t: twins[t.shape, t.dtype].detach().clone(), answer)
         yield "the untouched input", untouched
-
-
-def _remedy(task: Task, fault: TaskFault) -> str:
-    if task.device.type == "cpu" and any(word in fault.cause for word in ("CUDA", "NVIDIA", "cuda")):
-        return "The task needs a GPU. Run it on a machine with one, or use --queue-only here."
-    if gpus := task.brief().gpus:
-        return f"It is meant for these GPUs: {', '.join(gpus)}. Use one of them, or fix the task."
-    return "Fix the task, and start again."

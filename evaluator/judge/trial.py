@@ -3,9 +3,7 @@
 import contextlib
 import secrets
 import threading
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +11,9 @@ import torch
 from .. import rounding
 from ..closeness import copied, tensors
 from ..ipc.layout import POISON, Layout, same
-from ..protocol import Fault, TaskFault
-from ..task import Case, Task, label
+from ..protocol import TaskFault
+from ..task import Case, Task
+from . import task_errors
 
 SLACK_BYTES = 256 << 20  # Room for an output of the wrong dtype or shape, so that the reason can name it.
 _task_runs = threading.RLock()  # A task may use torch's one global generator, and set its global flags.
@@ -125,17 +124,7 @@ def running(task: Task, case: Case) -> Iterator[None]:
         except (torch.OutOfMemoryError, TaskFault):
             raise
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever a user's code raises
-            raise TaskFault(label(case), _described(error)) from None
-
-
-def _described(error: BaseException) -> str:
-    if isinstance(error, Fault):
-        return f"it {error.reason}"
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).name == "reference.py"]
-    place = f" (reference.py, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error).strip()[:600]}{place}" + "".join(
-        f"\n{note}" for note in getattr(error, "__notes__", ())
-    )
+            raise task_errors.as_fault(task, case, error) from None
 
 
 def _form_mismatch(output: Any, expected: Any) -> str | None:

@@ -109,6 +109,7 @@ class Problem(Document):
     files: dict[str, str] = {}
     spec: dict[str, Any] = {}
     deadline: str | None = None
+    file_names: dict[str, str] = {}
 
 
 class Reply(Document):
@@ -118,6 +119,14 @@ class Reply(Document):
     output_tokens: int = 0
     cost: float | None = None
     cut_short: bool = False
+
+
+class OtherBaselines(Document):
+    """Times as shares of the baseline's. This has no dataclass."""
+
+    compiled: float | None = None
+    tf32: float | None = None
+    warnings: list[str] = []
 
 
 class Spending(Document, array_like=True):

@@ -23,7 +23,7 @@ def custom_kernel(data):
 class GpuModeFormat(Format):
     accepts = "a GPU MODE problem's folder"
     task = f"{__name__}.task:GpuMode"
-    package_remedy = "Install it, or list its file under `files` in task.yml."
+    package_remedy = "A task may also list a file under `files` in task.yml."
 
     def recognises(self, target: Target) -> bool:
         """Any folder, so that one without a task.yml gets advice. Other folder formats are listed first."""

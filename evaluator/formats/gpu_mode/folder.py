@@ -40,7 +40,7 @@ def read(path: Path) -> Problem:
         "timing": harness.timing,
     }
     name = sources.safe_name(str(listing.get("name") or folder.name))
-    return Problem(name, "gpu_mode", files, spec, problem_set.deadline(listing))
+    return Problem(name, "gpu_mode", files, spec, problem_set.deadline(listing), task.file_names)
 
 
 class TaskFile:
@@ -50,6 +50,7 @@ class TaskFile:
         self.path = path
         self.fields = document.read(path)
         self._sources: dict[str, Path] = {}
+        self.file_names: dict[str, str] = {}  # The sources of the files that are stored under another name.
         if not isinstance(self.fields, dict):
             raise UsageError(f"{path} has no keys such as `files`. `evolve new-task NAME` writes an example.")
         if "problems" in self.fields and "files" not in self.fields:
@@ -86,6 +87,8 @@ class TaskFile:
             if name in files:
                 self.fail(f"{key}.name", f"{name} is listed twice. Remove one.")
             self._sources[name] = self.path.parent / source.replace("\\", "/")
+            if source != name:
+                self.file_names[name] = source
             try:
                 files[name] = sources.text(self._sources[name])
             except UsageError as error:
@@ -110,7 +113,7 @@ class TaskFile:
                 f"{path} does not define {' or '.join(missing)}. A reference has generate_input(**case), "
                 "ref_kernel(data) and check_implementation(data, output)."
             )
-        for package, file in sources.packages(files, "reference.py").items():
+        for package, (file, _) in sources.packages(files, "reference.py").items():
             if (self.path.parent / f"{package}.py").is_file():
                 self.fail("files", f"it has no {package}.py, which {file} imports. Add it.")
         found = [n for n in module.body if isinstance(n, ast.FunctionDef) and n.name == "generate_input"]
