@@ -1,4 +1,6 @@
 import contextlib
+import functools
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import settings
 
 from evolve.evaluator import device
 from evolve.executors.local import Local
+from evolve.support.threads import spawn
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -31,6 +34,15 @@ def pytest_xdist_make_scheduler(config, log):
     return ByFile(config, log)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cpu_lock(tmp_path_factory):
+    """Test processes do not wait for each other to time on the CPU. On a GPU they have to."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.getenv("PYTEST_XDIST_WORKER") and not device.cards():
+            patch.setenv("EVOLVE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_model_from_the_environment(monkeypatch, tmp_path):
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "EVOLVE_MODEL"):
@@ -49,9 +61,16 @@ def judge():
         yield executor
 
 
+@pytest.fixture(scope="session")
+def judged_once(judge):
+    """Many runs start from the same seed, whose confirmation takes seconds. They share its real result."""
+    first = functools.cache(judge.submit)
+    return lambda job: spawn(first(job).result)
+
+
 @pytest.fixture
-def warm(judge, monkeypatch):
+def warm(judge, judged_once, monkeypatch):
     """Runs share one real judge, which saves the seconds that each would take to start its own."""
-    shared = {name: getattr(judge, name) for name in ("machine", "brief", "capacity", "submit")}
-    borrowed = contextlib.nullcontext(SimpleNamespace(**shared, abandon=lambda: None))
+    shared = {name: getattr(judge, name) for name in ("machine", "brief", "capacity")}
+    borrowed = contextlib.nullcontext(SimpleNamespace(**shared, submit=judged_once, abandon=lambda: None))
     monkeypatch.setattr("evolve.executors.local.Local", lambda *_: borrowed)

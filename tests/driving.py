@@ -11,6 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SUM = "def custom_kernel(data):\n    return data[0].sum()\n"
 SLOW = "import time\n\nWAIT = 0.02\n\n\n" + SUM.replace("return", "time.sleep(WAIT)\n    return")
+# Any K but 0 clearly loses, so noise in a screening never costs a test the seconds of a confirmation.
+SLOWER_WITH_K = "import time\n\n\n" + SUM.replace("return", "time.sleep(0.015 if K else 0)\n    return")
 WRONG = "def custom_kernel(data):\n    return data[0][1:].sum()\n"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 from unittest import mock
 
@@ -23,3 +24,7 @@ def evolve(*arguments, status=0):
         cli.execute([str(argument) for argument in arguments])
     assert ended.value.code == status, output.getvalue() + errors.getvalue()
     return (errors if status == 2 else output).getvalue()
+
+
+def shown(*arguments):
+    return json.loads(evolve("show", *arguments, "--json"))

@@ -6,16 +6,18 @@ import signal
 import time
 from pathlib import Path
 
+import driving
 import psutil
 import pytest
-from driving import SLOW, SUM, WRONG, evolve, fenced, on_terminal, saved, shown, start
+from driving import SLOW, SLOWER_WITH_K, SUM, WRONG, fenced, on_terminal, saved, start
+from in_process import evolve, shown
 
 from evolve import Run, UsageError
 from evolve.storage import folders
 
 CPU = ("--task", "vectorsum", "--gpu", "cpu")
 TUNABLE = SLOW.replace("WAIT = 0.02", "WAIT = 0.02  # knob: 0, 0.02")
-ENDLESS = SLOW + "K = 0  # knob: " + ", ".join(map(str, range(999))) + "\n"
+ENDLESS = SLOWER_WITH_K + "K = 0  # knob: " + ", ".join(map(str, range(999))) + "\n"
 
 
 def made(*sources, **options):
@@ -24,7 +26,7 @@ def made(*sources, **options):
 
 
 def test_the_main_job_with_no_key_and_no_gpu():
-    output = evolve("run", "--task", "vectorsum", "--iterations", "3", CUDA_VISIBLE_DEVICES="")
+    output = driving.evolve("run", "--task", "vectorsum", "--iterations", "3", CUDA_VISIBLE_DEVICES="")
     for words in (
         "No GPU was found",
         "the tuner searches alone",
@@ -51,7 +53,7 @@ def test_failures_are_recorded_and_the_run_goes_on_until_nothing_is_left(warm):
     assert (run.best.origin, run.best.knobs, run.best.parent) == ("tuner", {"WAIT": 0}, run.candidates[4].id)
 
 
-def test_a_run_with_no_correct_kernel_has_status_1_and_nothing_to_export():
+def test_a_run_with_no_correct_kernel_has_status_1_and_nothing_to_export(warm):
     assert "No kernel was confirmed" in evolve("run", *CPU, "--seed-file", saved("w.py", WRONG), status=1)
     assert "no confirmed kernel" in evolve("export", status=2)
     assert "is wrong" in evolve("export", "--id", shown()["candidates"][0]["id"], status=2)
@@ -140,12 +142,12 @@ def test_check():
 
 def test_a_kernel_that_hangs_does_not_hold_up_the_end_of_the_budget():
     seeds = ["--seed-file", saved("a.py", SUM), "--seed-file", saved("b.py", "while True:\n    pass\n")]
-    evolve("run", *CPU, *seeds, "--budget", "15s", "--timeout", "1h")
+    driving.evolve("run", *CPU, *seeds, "--budget", "15s", "--timeout", "1h")
     assert shown()["candidates"][1]["status"] == "queued"
 
 
 def test_on_a_terminal_a_run_has_a_live_panel_in_which_names_stay_text():
-    seed = saved("[red]x\x1b[2J.py", TUNABLE)
+    seed = saved("[red]x\x1b[2J.py", SLOWER_WITH_K + "K = 0  # knob: 0, 1\n")
     output = on_terminal("run", *CPU, "--seed-file", seed, "--iterations", "1", NO_COLOR="1")
     for words in ("1 of 1 proposals", "a minute", "gains", r"seed: [red]x\x1b[2J.py"):
         assert words in output

@@ -28,7 +28,8 @@ class GpuLock:
     def __init__(self, card: str, urgent: bool = False) -> None:
         """An `urgent` one does not queue. It suits a job that locks often, and that others wait for."""
         # Not TMPDIR, which a scheduler gives each job afresh.
-        folder = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
+        shared = os.getenv("EVOLVE_LOCK_DIR", "/tmp")
+        folder = Path(shared if os.access(shared, os.W_OK) else tempfile.gettempdir())
         self._gate, self._file = (_open(folder / f"evolve-{card}.{name}") for name in ("gate", "lock"))
         self._name, self._held, self._urgent = card, fcntl.LOCK_UN, urgent
 

@@ -14,7 +14,7 @@ VARIABLES = (
     *SEARCH_PATHS,
     *("HOME", "TMPDIR", "XDG_CACHE_HOME", "LANG", "LC_ALL", "CC", "CXX", "PYTHONPATH", "EVOLVE_SANDBOX_OFF"),
     *("CUDA_VISIBLE_DEVICES", "TORCH_CUDA_ARCH_LIST", "TRITON_LIBCUDA_PATH", "TRITON_PTXAS_PATH"),
-    *("OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"),
+    *("OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "EVOLVE_LOCK_DIR"),
 )
 
 # Finds this very package, wherever it is, without putting the folder above it in view.

@@ -23,14 +23,14 @@ def blocks(language):
 
 def follow(commands, *options):
     """On the CPU, and with no search beyond the seeds."""
-    more = {"check": CPU, "run": (*CPU, "--iterations", 0, *options)}
+    more = {"check": (*CPU, "--no-compile"), "run": (*CPU, "--iterations", 0, *options)}
     words = [shlex.split(line)[1:] for line in commands.splitlines()]
     return "".join(evolve(*command, *more.get(command[0], ())) for command in words)
 
 
 def refused(program, task):
     verdict = json.loads(
-        evolve("check", saved("wrong.py", program), "--task", task, *CPU, "--json", status=1)
+        evolve("check", saved("wrong.py", program), "--task", task, *CPU, "--no-compile", "--json", status=1)
     )
     assert verdict["status"] == "wrong"
     return verdict["reason"]

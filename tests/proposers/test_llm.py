@@ -5,9 +5,11 @@ import threading
 import time
 from pathlib import Path
 
+import driving
 import pytest
-from driving import SLOW, SUM, WRONG, evolve, fenced, saved, shown
+from driving import SLOW, SLOWER_WITH_K, SUM, WRONG, fenced, saved
 from endpoint import Endpoint, Raw, completion
+from in_process import evolve, shown
 
 from evolve import Run, UsageError
 from evolve.cli import doctor
@@ -21,12 +23,12 @@ DOWN = Raw(503, {"error": {"message": "overloaded"}}, {"Retry-After": "0"})
 NO_ACCESS = Raw(404, {"error": {"message": "You have no access to it", "code": "model_not_found"}})
 UNUSABLE = ["text-embedding-3-small", "whisper-1", {"id": "gpt-5-mini", "shutdown_date": "2020-01-01"}]
 TODAY = [*UNUSABLE, "gpt-6.3-astra", "gpt-6-luna", "gpt-6.1-terra"]
-TUNABLE = "K = 0  # knob: 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n" + SUM
+TUNABLE = "K = 0  # knob: 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n" + SLOWER_WITH_K
 
 
 def distinct():
     count = itertools.count()
-    return lambda _: fenced(f"{SUM}\nMARK = {next(count)}\n")
+    return lambda _: fenced(f"{SLOW}\nMARK = {next(count)}\n")
 
 
 def in_turn(*replies):
@@ -59,7 +61,7 @@ def test_a_run_from_the_command_line_improves_on_its_seed_and_keeps_the_key_nowh
             saved("s.py", SLOW),
         ]
         variables = {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": endpoint.url}
-        output = evolve("run", "--task", "vectorsum", "--gpu", "cpu", *options, **variables)
+        output = driving.evolve("run", "--task", "vectorsum", "--gpu", "cpu", *options, **variables)
     run = shown()
     statuses = [candidate["status"] for candidate in run["candidates"]]
     assert statuses == ["ok", "compile_error", "duplicate", "compile_error", "wrong", "ok"]
@@ -201,10 +203,11 @@ def test_a_temporary_402_is_waited_out():
         assert [candidate.status for candidate in made(base_url=endpoint.url).propose(1)] == ["queued"]
 
 
-def test_a_refused_key_ends_the_run_with_status_2_and_it_can_be_resumed(warm):
+def test_a_refused_key_ends_the_run_with_status_2_and_it_can_be_resumed(warm, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with Endpoint(lambda _: Raw(401, {"error": {"message": f"Incorrect API key: {KEY}"}})) as endpoint:
         options = ["--model", "m", "--base-url", endpoint.url, "--seed-file", saved("s.py", TUNABLE)]
-        error = evolve("run", "--task", "vectorsum", "--gpu", "cpu", *options, status=2, OPENAI_API_KEY=KEY)
+        error = evolve("run", "--task", "vectorsum", "--gpu", "cpu", *options, status=2)
         assert "OPENAI_API_KEY" in error and "evolve resume" in error and KEY not in error
         assert len(error.splitlines()) == 2 and Run().best
         endpoint.answer = distinct()

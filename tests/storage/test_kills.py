@@ -16,14 +16,14 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 
 import pytest
-from driving import ROOT, SLOW, WRONG, fenced, saved
+from driving import ROOT, SLOWER_WITH_K, WRONG, fenced, saved
 from endpoint import Endpoint
 
 from evolve import Run, UsageError
 from evolve.proposers.agent import spending
 from evolve.storage.records import Evaluation, Ticket
 
-SEED = SLOW.replace("0.02", "0.002") + "K = 0  # knob: " + ", ".join(map(str, range(200))) + "\n"
+SEED = SLOWER_WITH_K + "K = 0  # knob: " + ", ".join(map(str, range(200))) + "\n"
 MOMENTS = [  # After which event, at the latest which of its kind, at most how many seconds, on its own judge.
     *[("launch", 1, 0.05, False), ("launch", 1, 0.3, False), ("launch", 1, 1.5, True)],
     *[("request", 2, 0.1, False), ("reply", 2, 0, False), ("reply", 3, 0.002, False)],
@@ -68,7 +68,7 @@ def model(sent):
 
     def answer(_):
         time.sleep(random.Random(number := next(numbers)).uniform(0, 0.1))
-        source = WRONG if number % 3 else SEED.split("K = 0")[0]
+        source = WRONG if number % 3 else SLOWER_WITH_K + "K = 1\n"
         sent.append(reply := fenced(f"{source}MARK = {number}\n") if number % 7 else f"No program, {number}.")
         return reply
 
