@@ -106,17 +106,23 @@ def _blame_busy_gpu(card: device.Card, lock: GpuLock, timeout: Fault) -> None:
 def _time_baseline(session: Session) -> None:
     """Time the baseline, and learn how many jobs fit on the GPU, and how many are worth running at once."""
     context, task, jobs = session.context, session.context.task, None
-    with session.start_worker(task.baseline) as baseline:
-        _check(session, baseline, tests=False)
+    session.look_at_cores()
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(session.start_worker(source)) for source in session.baselines()]
+        for worker in workers:
+            _check(session, worker, tests=False)
         samples, started = context.policy.compared, time.monotonic()
-        (series,) = interleaved_timing.run(
-            session, [baseline], task.ranked(), lambda t: len(t) >= samples, SCREEN_SECONDS
+        measured = interleaved_timing.run(
+            session, workers, task.ranked(), lambda t: len(t) >= samples, SCREEN_SECONDS
         )
         timing_seconds = time.monotonic() - started
     if context.card != device.CPU:
-        context.slots = memory.jobs_that_fit(baseline.footprint)
+        context.slots = memory.jobs_that_fit(workers[0].footprint)
         jobs = min(context.slots, 2 + int(PREPARING_SECONDS / timing_seconds))
-    context.overhead_us, context.baseline = series.overhead_us, verdict.case_means(session, [series])
+    fastest = min(
+        (each for each in measured if not each.fault), key=lambda one: verdict.score(session, [one])
+    )
+    context.overhead_us, context.baseline = measured[0].overhead_us, verdict.case_means(session, [fastest])
     context.machine = replace(
         context.machine, baseline_us=stats.rank(context.baseline, task.ranking), jobs=jobs
     )
@@ -141,7 +147,7 @@ def screen(session: Session) -> Result:
         if interleaved_timing.hidden_us(session, series, context.overhead_us):
             with contextlib.ExitStack() as stack:
                 series, baseline = _time_with_baseline(
-                    session, worker, _start_baseline(session, stack), policy.most
+                    session, worker, _start_baseline(session, stack, context.task.baseline), policy.most
                 )
                 _check_against_wall_clock(session, series, baseline)
     return verdict.result(session, [series], context.baseline)
@@ -152,14 +158,16 @@ def compare(session: Session) -> Result:
     context, job = session.context, session.job
     policy, ranked = context.policy, context.task.ranked()
     samples = math.ceil((policy.confirmed if job.mode == "confirm" else policy.compared) / policy.rounds)
-    rounds: list[list[Series]] = []
+    rounds: list[list[Series]] = []  # In each: the program, the baseline's forms, and any rival.
     comparison, smaller = None, []
     _run_as_script(session)
+    session.look_at_cores()
+    sources = session.baselines()
     while len(rounds) < policy.rounds:
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(session.start_worker(job.source))]
             _check(session, workers[0], tests=not rounds)
-            workers.append(_start_baseline(session, stack))
+            workers += [_start_baseline(session, stack, source) for source in sources]
             if job.rival is not None and not (comparison and comparison.verdict == "rival_failed"):
                 try:
                     rival = stack.enter_context(session.start_worker(job.rival))
@@ -172,20 +180,28 @@ def compare(session: Session) -> Result:
             )
             rounds.append(measured)
             _check_against_wall_clock(session, measured[0], measured[1])
-            if len(measured) == 3:
+            if len(measured) > 1 + len(sources):
                 comparison = _against_rival(session, rounds)
                 lost = comparison.verdict != "rival_failed" and comparison.gain < policy.margin
                 if job.mode == "confirm" and lost:
                     break
             if len(rounds) == policy.rounds:
                 with session.lock.exclusive():
+                    session.look_at_cores()
+                    fastest = _fastest_first(session, rounds, len(sources))[0][-1].worker
                     unranked = context.task.benchmarks()[: -len(ranked)]
-                    smaller = [_time_case(session, workers[:2], case) for case in unranked]
-    baseline = verdict.case_means(session, [measured[1] for measured in rounds])
-    result = verdict.result(session, [measured[0] for measured in rounds], baseline)
-    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, 1))
-    speed = stats.speed(ours, theirs, policy) if result.status == "ok" else None
-    return replace(result, verdict=speed, comparison=comparison, cases=smaller + result.cases)
+                    smaller = [_time_case(session, [workers[0], fastest], case) for case in unranked]
+    baselines = _fastest_first(session, rounds, len(sources))
+    result = verdict.against_baseline(session, [measured[0] for measured in rounds], baselines)
+    return replace(result, comparison=comparison, cases=smaller + result.cases)
+
+
+def _fastest_first(session: Session, rounds: list[list[Series]], count: int) -> list[list[Series]]:
+    """The rounds of each of the baseline's forms."""
+    forms = [[measured[1 + index] for measured in rounds] for index in range(count)]
+    if fault := next((series.fault for form in forms for series in form if series.fault), None):
+        raise Fault("infra_error", f"the baseline failed: {fault}")
+    return sorted(forms, key=lambda form: verdict.score(session, form))
 
 
 def _check(session: Session, worker: WorkerHandle, tests: bool = True) -> None:
@@ -214,9 +230,9 @@ def _run_as_script(session: Session) -> None:
             ) from None
 
 
-def _start_baseline(session: Session, stack: contextlib.ExitStack) -> WorkerHandle:
+def _start_baseline(session: Session, stack: contextlib.ExitStack, source: str) -> WorkerHandle:
     try:
-        baseline = stack.enter_context(session.start_worker(session.context.task.baseline))
+        baseline = stack.enter_context(session.start_worker(source))
         _check(session, baseline, tests=False)
     except Fault as fault:
         raise Fault("infra_error", f"the baseline failed: {fault}") from None
@@ -246,9 +262,9 @@ def _check_against_wall_clock(session: Session, series: Series, baseline: Series
 
 
 def _against_rival(session: Session, rounds: list[list[Series]]) -> Comparison:
-    if fault := rounds[-1][2].fault:
+    if fault := rounds[-1][-1].fault:
         return _rival_failed(fault)
-    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, 2))
+    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, -1))
     return stats.compare(ours, theirs, session.context.policy)
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..device import CPU
-from ..protocol import Fault, Job, Result
+from ..protocol import COMPILED_NAME, TF32_NAME, Fault, Job, Result
 from ..task import Case, Task
-from . import interleaved_timing, reasons, stats, verdict
+from . import interleaved_timing, reasons, verdict
 from .session import Session
 from .trial import Trial
 
@@ -21,7 +21,7 @@ def add_to(result: Result, session: Session) -> Result:
     with_tf32 = None if context.card == CPU else task.baseline_tf32
     times: list[float | None] = []
     warnings = list(result.warnings)
-    for name, source in (("torch.compile", task.compiled), ("the baseline with TF32", with_tf32)):
+    for name, source in ((COMPILED_NAME, task.compiled), (TF32_NAME, with_tf32)):
         share = None
         if source:
             if source not in context.other_baselines:
@@ -61,6 +61,7 @@ class _LenientSession(Session):
 def _measure(session: _LenientSession, name: str) -> tuple[float | None, list[str]]:
     """The job's time as a share of the baseline's, and any warning."""
     task, samples = session.context.task, session.context.policy.compared
+    session.look_at_cores()
     try:
         with contextlib.ExitStack() as stack:
             workers = []
@@ -75,6 +76,6 @@ def _measure(session: _LenientSession, name: str) -> tuple[float | None, list[st
             raise failure
     except Fault as fault:
         return None, [f"{name} could not be timed: {reasons.shorten(fault.reason)}"]
-    ours, *baselines = (stats.rank(verdict.case_means(session, [each]), task.ranking) for each in measured)
+    ours, *baselines = (verdict.score(session, [each]) for each in measured)
     refused = f"{name} is timed, but the task's check refuses its output"
     return ours / min(baselines), [f"{refused}: {reasons.shorten(why)}" for why in session.refusals]

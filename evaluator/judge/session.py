@@ -8,7 +8,7 @@ from ..device import CPU, Card
 from ..protocol import Job, Machine
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
-from . import stats
+from . import busy_cores, stats
 from .gpu_lock import GpuLock
 from .timeouts import Limits
 from .trial import Trial
@@ -42,13 +42,20 @@ class Session:
     context: JudgeContext
     job: Job
     lock: GpuLock
+    on_busy_cores: bool = False
 
     def trial(self, case: Case) -> Trial:
         return Trial(self.context.task, case)
 
     def baselines(self) -> list[str]:
         """The programs to time as the baseline. The fastest counts."""
-        return [self.context.task.baseline]
+        baseline = self.context.task.baseline
+        return [baseline, baseline + busy_cores.ONE_THREAD] if self.on_busy_cores else [baseline]
+
+    def look_at_cores(self) -> None:
+        if self.context.card == CPU and not self.on_busy_cores:
+            with self.lock.exclusive():
+                self.on_busy_cores = busy_cores.found()
 
     @contextlib.contextmanager
     def start_worker(
@@ -67,7 +74,7 @@ class Session:
 
     def _limits(self, source: str, under_tool: bool) -> Limits:
         task, machine = self.context.task, self.context.machine
-        is_baseline = source == task.baseline
+        is_baseline = source in self.baselines()
         given = None if is_baseline else self.job.timeout
         limits = Limits.of(source, task.timeout, given, machine.baseline_us or 0)
         if under_tool:  # A sanitizer or a profiler slows every call.

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, median, stdev
 
-from ..protocol import Comparison, Ranking, Speed
+from ..protocol import Comparison, Ranking, Result, Speed
+
+Rounds = Sequence[Sequence[float]]  # One program's samples, by process.
 
 # The 97.5th percentile of Student's t, by degrees of freedom. Between two entries, the larger value is used.
 STUDENT_T = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 10: 2.23, 15: 2.14, 25: 2.06, 50: 2.01}
 CAUTION = 1.5  # A run makes many comparisons, so a verdict needs this many times the 95% interval.
+SAME_LOAD = 1.1  # The most by which two timings of the baseline are put down to chance.
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,13 @@ def estimate(samples: Sequence[float], policy: Policy) -> Estimate:
     return Estimate(mean, math.sqrt(variance / len(kept)), len(kept))
 
 
-def interval(rounds: Sequence[Sequence[float]], policy: Policy) -> float:
+def interval(rounds: Rounds, policy: Policy) -> float:
     """Half the width of the 95% interval of a program's time, from the samples of each of its processes.
 
     The samples of one process share its luck, so more of them do not average that out. The luck is taken to
     be at least what the policy's margin allows for, and several processes show whether it is more.
     """
-    pooled = estimate([sample for part in rounds for sample in part], policy)
+    pooled = estimate(_pooled(rounds), policy)
     luck = policy.margin * pooled.mean / math.sqrt(2 * len(rounds))
     means = [estimate(part, policy).mean for part in rounds]
     between = _student_t(len(means)) * stdev(means) / math.sqrt(len(means)) if len(means) > 1 else 0.0
@@ -79,19 +82,18 @@ def rank(times: Sequence[float], ranking: Ranking) -> float:
     return geometric_mean(times) if ranking == "geom" and len(times) > 1 else fmean(times)
 
 
-def compare(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]], policy: Policy) -> Comparison:
+def compare(ours: Rounds, theirs: Rounds, policy: Policy) -> Comparison:
     """Each side is a list of rounds. A winner wins every round, and all of them by more than the noise.
 
     It also wins by the lower quartiles, so that the other side's stalls alone do not make a winner.
     """
-    pooled = [[sample for part in side for sample in part] for side in (ours, theirs)]
-    mine, rival = (estimate(side, policy) for side in pooled)
+    mine, rival = (estimate(_pooled(side), policy) for side in (ours, theirs))
     gain = 1 - mine.mean / rival.mean
     error = policy.margin + CAUTION * math.hypot(mine.error, rival.error) / rival.mean
     gains = [
         1 - estimate(a, policy).mean / estimate(b, policy).mean for a, b in zip(ours, theirs, strict=True)
     ]
-    undisturbed_gain = 1 - low(pooled[0]) / low(pooled[1])
+    undisturbed_gain = _undisturbed_gain(ours, theirs)
     verdict: Speed = "too_close"
     if gain > error and min(*gains, undisturbed_gain) > policy.margin:
         verdict = "faster"
@@ -100,11 +102,34 @@ def compare(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]], 
     return Comparison(verdict, rival.mean, gain, error)
 
 
-def speed(ours: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]], policy: Policy) -> Speed:
-    """The verdict against the baseline."""
-    verdict = compare(ours, baseline, policy).verdict
-    assert verdict != "rival_failed"
-    return verdict
+def speed(ours: Rounds, baselines: Sequence[Rounds], policy: Policy) -> Speed:
+    """The verdict against the first of the baseline's forms. A gain also beats the others at their best."""
+    verdict = compare(ours, baselines[0], policy).verdict
+    if verdict == "slower":
+        return "slower"
+    beats_all = all(_undisturbed_gain(ours, each) > policy.margin for each in baselines)
+    return "faster" if verdict == "faster" and beats_all else "too_close"
+
+
+def confirmed_speed(result: Result, gpu: str) -> Speed | None:
+    """A confirmation's verdict. Older runs stored none, so their baseline is taken to be as noisy as they."""
+    if result.verdict or result.status != "ok" or not (result.score and result.time_us):
+        return result.verdict
+    noise = (CPU if gpu == "cpu" else GPU).margin + 2 * (result.error_us or 0) / result.time_us
+    return "faster" if result.score < 1 - noise else "slower" if result.score > 1 + noise else "too_close"
+
+
+def load_differs(one: float, other: float) -> bool:
+    """Whether two times of one program are too far apart to have been taken under the same load."""
+    return max(one, other) > SAME_LOAD * min(one, other)
+
+
+def _undisturbed_gain(ours: Rounds, theirs: Rounds) -> float:
+    return 1 - low(_pooled(ours)) / low(_pooled(theirs))
+
+
+def _pooled(rounds: Rounds) -> list[float]:
+    return [sample for part in rounds for sample in part]
 
 
 def low(samples: Sequence[float]) -> float:

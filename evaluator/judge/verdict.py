@@ -6,7 +6,7 @@ from statistics import median
 
 from ..protocol import CaseTime, Fault, Result
 from ..task import Case, label
-from . import interleaved_timing, stats
+from . import busy_cores, interleaved_timing, stats
 from .interleaved_timing import Series
 from .session import Session
 
@@ -19,6 +19,10 @@ def case_means(session: Session, rounds: Sequence[Series]) -> list[float]:
         ).mean
         for index in range(len(rounds[0].cases))
     ]
+
+
+def score(session: Session, rounds: Sequence[Series]) -> float:
+    return stats.rank(case_means(session, rounds), session.context.task.ranking)
 
 
 def case_time(session: Session, case: Case, time_us: float, baseline_us: float | None) -> CaseTime:
@@ -53,6 +57,17 @@ def result(session: Session, rounds: list[Series], baseline: list[float]) -> Res
         reason = f"writes into its input (at {written}); --allow-input-writes lets it rank"
         return replace(timed, status="rejected", reason=reason)
     return timed
+
+
+def against_baseline(session: Session, rounds: list[Series], baselines: list[list[Series]]) -> Result:
+    """`baselines` has the rounds of each form of the baseline, fastest first, timed in turn with `rounds`."""
+    timed = result(session, rounds, case_means(session, baselines[0]))
+    ours, *theirs = ([series.times for series in side] for side in (rounds, *baselines))
+    return replace(
+        timed,
+        verdict=stats.speed(ours, theirs, session.context.policy) if timed.status == "ok" else None,
+        warnings=timed.warnings + [busy_cores.WARNING] * session.on_busy_cores,
+    )
 
 
 def _host_warnings(session: Session, host_us: float, time_us: float) -> list[str]:

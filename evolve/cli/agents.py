@@ -1,18 +1,24 @@
 """`ask`, `tell` and `propose`: the ways in for a coding agent, or for a model on another machine."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from ..support.files import user_path
-from ..support.text import microseconds
+from ..support.text import against_baseline, microseconds
 from . import options, terminal
 from .options import MODELS, PROMPTS, RAY, RUNS, AsJson, RunName, RunsDir
 from .search import quoted, resumable
+
+if TYPE_CHECKING:
+    from ..report.standings import Standings
+    from ..storage.records import Candidate
 
 
 @options.taking(PROMPTS)
@@ -47,6 +53,7 @@ def tell(
     Example: evolve tell --ticket t1 --reply reply.md
     """
     from ..programs import program
+    from ..report.standings import Standings
     from ..run import Run
     from .documents import candidate_json
 
@@ -59,13 +66,20 @@ def tell(
     elif candidate.status == "queued":
         terminal.say(f"{candidate.id} is queued. With the run's GPU: evolve resume {quoted(run.folder)}")
     elif candidate.status == "ok":
-        best, time = run.best, microseconds(candidate.time_us, candidate.error_us)
-        best_time = microseconds(best.time_us if best else None)
-        standing = "the new best" if best == candidate else f"the best is {best_time}"
-        terminal.say(f"{candidate.id} is ok: {time}; {standing}.")
+        time = microseconds(candidate.time_us, candidate.error_us)
+        terminal.say(f"{candidate.id} is ok: {time}; {_standing(Standings(run._archive), candidate)}.")
     else:
         terminal.say(f"{candidate.id} is {candidate.status}: {candidate.reason}")
     raise Exit({"ok": 0, "queued": 0, "duplicate": 0, "infra_error": 2}.get(candidate.status, 1))
+
+
+def _standing(standings: Standings, candidate: Candidate) -> str:
+    """The best's own time may be from another load, so it is given as it would be beside this one."""
+    if standings.standing(candidate) == "best":
+        return f"the new best, {against_baseline(standings.result, standings.baseline_name)}"
+    if (behind := standings.behind_best(candidate)) is None or not candidate.time_us:
+        return "no kernel is confirmed yet"
+    return f"the best is {microseconds(candidate.time_us / (1 + behind))} under the same load"
 
 
 @options.taking(MODELS)

@@ -30,7 +30,7 @@ def show(archive: Archive, id: str) -> None:
     terminal.say(heading)
     layout.section("Why it is not ranked", candidate.reason or "")
     layout.section("Lineage", lineage)
-    for table in evidence.tables(evaluations):
+    for table in evidence.tables(evaluations, archive.gpu):
         layout.section(table.title, layout.table([table.columns, *table.rows], table.numeric, cut=False))
     techniques = [[found.name, f"line {found.line}"] for found in features.techniques(source)]
     layout.section("Techniques", layout.table(techniques))
@@ -87,7 +87,7 @@ def _time(standings: Standings, candidate: Candidate) -> str:
 def _heading(standings: Standings, candidate: Candidate, ticket: Ticket | None) -> str:
     rows = [["id", candidate.id], ["time" if candidate.time_us else "status", _time(standings, candidate)]]
     if rank := standings.ranks.get(candidate.id):
-        behind = change(standings.leader, candidate)
+        behind = standings.behind_best(candidate)
         against = f", {behind:+.2%} against the best" if behind else ""
         rows.append(["rank", f"{rank:,} of {len(standings.ranks):,}{against}"])
     rows.append(["origin", candidate.origin + (_request(ticket) if ticket else "")])

@@ -2,13 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
 from ..evaluator.protocol import Brief, Comparison, Job, Machine, Result
 from ..support.files import user_path
-from ..support.text import floor_gap, machine_warnings, microseconds
+from ..support.text import against_baseline, floor_gap, machine_warnings, microseconds, other_baselines
 from . import layout, options, terminal
 from .options import TARGET, TIMEOUT, AsJson
 
@@ -22,10 +22,24 @@ Against = Annotated[
     Path | None,
     Option(metavar="OTHER", parser=user_path, help="Also time this file, and say which is faster."),
 ]
+FailIf = Annotated[
+    Literal["slower"] | None,
+    Option(metavar="slower", help="Exit 1 if it is slower than --against, or else than the baseline."),
+]
+NoCompile = Annotated[
+    bool, Option("--no-compile", help="Do not time torch.compile, or the baseline with TF32.")
+]
 
 
 @options.taking(TARGET, TIMEOUT)
-def check(file: File, against: Against = None, as_json: AsJson = False, **given: Any) -> None:
+def check(
+    file: File,
+    against: Against = None,
+    fail_if: FailIf = None,
+    no_compile: NoCompile = False,
+    as_json: AsJson = False,
+    **given: Any,
+) -> None:
     """Check one kernel, and time it as the leaderboard does.
 
     Example: evolve check mine.py --task vectorsum --against submission.py
@@ -43,6 +57,7 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
         timeout=settings.timeout,
         allow_input_writes=settings.allow_input_writes,
         submission_rules=settings.submission_rules,
+        with_compiled=not no_compile,
     )
     with Local(task, find_card(settings.gpu)) as executor:
         for warning in machine_warnings(executor.machine):
@@ -56,7 +71,8 @@ def check(file: File, against: Against = None, as_json: AsJson = False, **given:
         terminal.say(_verdict(result, executor.machine, executor.brief))
         if result.comparison:
             terminal.say(_comparison(result.comparison, str(file), str(against)))
-    failed = result.status != "ok" or (result.comparison and result.comparison.verdict == "rival_failed")
+    verdict = result.comparison.verdict if result.comparison else result.verdict
+    failed = result.status != "ok" or verdict == "rival_failed" or (fail_if and verdict == fail_if)
     raise Exit(2 if result.status == "infra_error" else 1 if failed else 0)
 
 
@@ -64,11 +80,15 @@ def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
     lines = [f"{result.status}: {result.reason}" if result.reason else result.status]
     if result.time_us:
         lines.append(
-            f"{microseconds(result.time_us, result.error_us)} on the {machine.name}, {result.speedup:.3f}x "
-            f"{brief.baseline_name} ({microseconds(result.baseline_us)}), from {result.samples} samples"
+            f"{microseconds(result.time_us, result.error_us)} on the {machine.name}, "
+            f"{against_baseline(result, brief.baseline_name)} ({microseconds(result.baseline_us)}), "
+            f"from {result.samples} samples"
         )
+        lines += other_baselines(result, brief.baseline_name)
         if machine.floor_us:
-            lines.append(f"{floor_gap(result.time_us, machine.floor_us)} ({microseconds(machine.floor_us)})")
+            lines.append(
+                f"{floor_gap(result.time_us, machine.floor_us)}, which is {microseconds(machine.floor_us)}"
+            )
     cases = [
         [c.case, microseconds(c.time_us), f"baseline {microseconds(c.baseline_us)}"] for c in result.cases
     ]

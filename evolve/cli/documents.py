@@ -1,6 +1,6 @@
 """What `--json` prints. These fields are part of the command contract: add to them, but change none."""
 
-from ..evaluator.protocol import Json
+from ..evaluator.protocol import Json, Result
 from ..search.archive import Archive
 from ..storage import reading
 from ..storage.records import Candidate, Evaluation
@@ -27,12 +27,19 @@ def candidate_json(archive: Archive, candidate: Candidate) -> Json:
 
 def run_json(archive: Archive, candidates: list[Candidate]) -> Json:
     leader, machine = archive.leader(), archive.machine
-    baseline_us = archive.result(leader).baseline_us if leader else machine and machine.baseline_us
+    result = (
+        archive.reported(leader)
+        if leader
+        else Result("queued", baseline_us=machine.baseline_us if machine else None)
+    )
     return {
         "name": archive.store.folder.resolve().name,
         "task": archive.problem.name,
         "gpu": archive.gpu,
-        "baseline_us": baseline_us,
+        "baseline_us": result.baseline_us,
+        "compiled_us": result.compiled_us,
+        "tf32_us": result.tf32_us,
+        "verdict": result.verdict,
         "best": candidate_json(archive, leader) if leader else None,
         "candidates": [candidate_json(archive, candidate) for candidate in candidates],
         "confirmations": [_confirmation(each) for each in reading.confirmations(archive.store)],

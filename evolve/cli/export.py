@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..support.text import microseconds
+from ..support.text import against_baseline, microseconds
 from . import options, terminal
 from .options import RAY, RUNS, Output, RunName, RunsDir
 
@@ -29,7 +29,8 @@ def export(
     candidate, machine = written.candidate, run._archive.timed_on(written.candidate)
     assert machine
     time = microseconds(candidate.time_us, candidate.error_us)
-    terminal.say(f"Wrote {output}: {candidate.id}, {time} on the {machine.name}.")
+    verdict = against_baseline(run._archive.reported(candidate), run._archive.brief.baseline_name)
+    terminal.say(f"Wrote {output}: {candidate.id}, {time} on the {machine.name}, {verdict}.")
     for note in written.notes:
         terminal.say(note)
     if written.command:

@@ -87,7 +87,9 @@ def _best(archive: Archive) -> str:
     if not (leader and (machine := archive.timed_on(leader))):
         return "none confirmed yet"
     where = f" on the earlier {machine.name}" if machine != archive.machine else ""
-    return best_line(leader.id, archive.result(leader), archive.brief.baseline_name, machine.floor_us, where)
+    return best_line(
+        leader.id, archive.reported(leader), archive.brief.baseline_name, machine.floor_us, where
+    )
 
 
 def _failures(archive: Archive) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import sqlite3
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +14,7 @@ from typer import Exit, Option
 
 from ..evaluator.protocol import UsageError
 from . import options, terminal
-from .options import BUDGET, FOUNDING, MODELS, PLACE, RUNS, TARGET, TIMEOUT, RunName, RunsDir
+from .options import BUDGET, FOUNDING, MODELS, PLACE, RUNS, TARGET, TIMEOUT, AsJson, RunName, RunsDir
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -24,48 +25,65 @@ QueueOnly = Annotated[
 
 
 @options.taking(TARGET, BUDGET, PLACE, FOUNDING, TIMEOUT, MODELS)
-def run(queue_only: QueueOnly = False, runs_dir: RunsDir = RUNS, **given: Any) -> None:
+def run(
+    queue_only: QueueOnly = False, as_json: AsJson = False, runs_dir: RunsDir = RUNS, **given: Any
+) -> None:
     """Search for the fastest kernel for a task.
 
     Example: evolve run --task vectorsum --gpu h100 --budget 2m
     """
     from ..run import Run
 
-    terminal.notices.to_stdout = True
-    settings = options.gather(given)
-    made = Run.create(runs_dir, queue_only, **settings)
-    if queue_only:
-        terminal.say(f"Made {made.folder}, with its seeds in the queue. On the machine with the GPU:")
-        terminal.say(f"  evolve resume {quoted(made.folder)}")
-        return
-    terminal.say(f"Run: {made.folder}")
-    _search(made, settings)
+    with _progress_output(as_json):
+        settings = options.gather(given)
+        made = Run.create(runs_dir, queue_only, **settings)
+        if queue_only:
+            terminal.say(f"Made {made.folder}, with its seeds in the queue. On the machine with the GPU:")
+            terminal.say(f"  evolve resume {quoted(made.folder)}")
+        else:
+            _search(made, settings)
+    _finish(made, as_json, has_searched=not queue_only)
 
 
 @options.taking(BUDGET, {"gpu": ("GPU", "Go on with another GPU than the run's.")}, PLACE, TIMEOUT, MODELS)
-def resume(name: RunName = None, runs_dir: RunsDir = RUNS, **given: Any) -> None:
+def resume(name: RunName = None, as_json: AsJson = False, runs_dir: RunsDir = RUNS, **given: Any) -> None:
     """Go on with a run: first its queue, then more search.
 
     Example: evolve resume --budget 10m
     """
     from ..run import Run
 
-    terminal.notices.to_stdout = True
-    settings, opened = options.gather(given), Run(name, runs_dir)
-    terminal.say(f"Run: {opened.folder}")
-    _search(opened, settings)
+    with _progress_output(as_json):
+        settings, opened = options.gather(given), Run(name, runs_dir)
+        _search(opened, settings)
+    _finish(opened, as_json, has_searched=True)
+
+
+def _progress_output(as_json: bool) -> contextlib.AbstractContextManager[object]:
+    """With --json, standard output is kept for the document."""
+    terminal.notices.to_stdout = not as_json
+    return contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
+
+
+def _finish(run: Run, as_json: bool, has_searched: bool) -> None:
+    from . import tables
+
+    if as_json:
+        tables.as_json(run._archive, tables.Choice([], [], None))
+    if has_searched and run.best is None:
+        raise Exit(1)
 
 
 def _search(run: Run, settings: dict[str, Any]) -> None:
     from .progress import Progress
     from .summary import summary
 
+    terminal.say(f"Run: {run.folder}")
     with resumable(run), Progress(run._archive) as progress:
         run.search(progress.update, **settings)
     terminal.say(summary(run._archive, progress.state, _resumption(run)))
-    if run.best is None:
-        raise Exit(1)
-    terminal.say(f"Export it: evolve export {quoted(run.folder)} -o submission.py")
+    if run.best:
+        terminal.say(f"Export it: evolve export {quoted(run.folder)} -o submission.py")
 
 
 @contextlib.contextmanager

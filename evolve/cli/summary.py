@@ -7,7 +7,7 @@ from ..search.snapshot import Snapshot
 from ..search.stopping import last_confirmation
 from ..storage import reading
 from ..storage.records import Candidate
-from ..support.text import best_line, microseconds, no_gain
+from ..support.text import best_line, microseconds, no_gain, other_baselines
 from .progress import spent_line
 
 
@@ -23,10 +23,11 @@ def summary(archive: Archive, state: Snapshot, resume: str) -> str:
 
 
 def _winner(archive: Archive, leader: Candidate) -> Iterator[str]:
-    machine, result, lineage = archive.timed_on(leader), archive.result(leader), archive.lineage(leader)
+    machine, result, lineage = archive.timed_on(leader), archive.reported(leader), archive.lineage(leader)
     assert machine
     baseline_name = archive.brief.baseline_name
     yield f"Best on the {machine.name}: {best_line(leader.id, result, baseline_name, machine.floor_us)}."
+    yield from other_baselines(result, baseline_name)
     sanitized = archive.latest(leader, "sanitize")
     finding = (
         f"; {(sanitized.result.warnings or ['compute-sanitizer found nothing'])[0]}" if sanitized else ""
@@ -38,7 +39,7 @@ def _winner(archive: Archive, leader: Candidate) -> Iterator[str]:
         yield f"Found by {finders} from {lineage[0].note}. The best seed takes {seed_time}."
     else:
         yield f"It {'is' if len(lineage) == 1 else 'comes from'} the seed {lineage[0].note}."
-    if verdict := no_gain(result, baseline_name, archive.gpu):
+    if verdict := no_gain(result, baseline_name):
         yield verdict
     yield from (f"Warning: {warning}." for warning in result.warnings)
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import get_args
 
 from ..evaluator.protocol import Json, Status, UsageError
-from ..report.standings import Standings, caption, change
+from ..report.standings import Standings, caption
 from ..search.archive import Archive
 from ..storage import folders, reading
 from ..storage.records import FAILURES, Candidate
 from ..storage.store import Store
-from ..support.text import machine_line, microseconds
+from ..support.text import machine_line, microseconds, other_baselines, tf32_is_faster
 from . import layout, terminal
 from .documents import run_json
 
@@ -78,7 +78,9 @@ def _heading(standings: Standings) -> str:
         if machine and brief
         else f"{standings.task} for the {standings.gpu}: nothing has been timed yet.",
         f"Best: {standings.best_line()}.",
+        *other_baselines(standings.result, standings.baseline_name),
         *filter(None, [standings.no_gain]),
+        *(f"Warning: {warning}." for warning in standings.result.warnings),
         f"Candidates: {counts or 'none'}.",
     ]
     if standings.unevaluated:
@@ -91,12 +93,12 @@ def _heading(standings: Standings) -> str:
 
 
 def _row(standings: Standings, candidate: Candidate) -> list[str]:
-    standing, behind = standings.standing(candidate), change(standings.leader, candidate)
+    standing, behind = standings.standing(candidate), standings.behind_best(candidate)
     return [
         str(standings.ranks.get(candidate.id, "")),
         candidate.id,
         microseconds(candidate.time_us, candidate.error_us),
-        "" if behind is None or standing == "best" else f"{behind:+.2%}",
+        "" if behind is None else f"{behind:+.2%}",
         standing,
         candidate.origin,
         standings.remark(candidate) + caption(candidate),
@@ -129,8 +131,8 @@ def runs(runs_dir: Path, as_json: bool) -> None:
     elif not found:
         terminal.say(f"There is no run in {runs_dir}. Start one with `evolve run`, or give --runs-dir.")
     else:
-        titles = ["name", "started", "GPU", "candidates", "best", "speed-up", "task"]
-        terminal.say(layout.table([titles, *map(_run_row, found)], right=(3, 4, 5)))
+        titles = ["name", "started", "GPU", "candidates", "best", "speed-up", "torch.compile", "task"]
+        terminal.say(layout.table([titles, *map(_run_row, found)], right=(3, 4, 5, 6)))
 
 
 def _summary(folder: Path) -> Json:
@@ -147,6 +149,10 @@ def _summary(folder: Path) -> Json:
                 "unevaluated": standings.unevaluated,
                 "time_us": standings.result.time_us,
                 "speedup": standings.result.speedup,
+                "verdict": standings.result.verdict,
+                "baseline_us": standings.result.baseline_us,
+                "compiled_us": standings.result.compiled_us,
+                "tf32_us": standings.result.tf32_us,
             }
     except (UsageError, sqlite3.DatabaseError) as error:
         return place | {"error": str(error)}
@@ -154,13 +160,15 @@ def _summary(folder: Path) -> Json:
 
 def _run_row(run: Json) -> list[str]:
     if "error" in run:
-        return [run["name"], "", "", "", "", "", run["error"]]
+        return [run["name"], "", "", "", "", "", "", run["error"]]
+    tf32 = f" (with TF32, the baseline takes {microseconds(run['tf32_us'])})"
     return [
         run["name"],
         time.strftime("%Y-%m-%d %H:%M", time.localtime(run["made"])),
         run["gpu"],
         f"{run['candidates']:,}" + (f" ({run['unevaluated']:,} waiting)" if run["unevaluated"] else ""),
         microseconds(run["time_us"]),
-        f"{run['speedup']:.3f}x" if run["speedup"] else "-",
-        run["task"],
+        f"{run['speedup']:.3f}x" if run["verdict"] == "faster" else (run["verdict"] or "-").replace("_", " "),
+        microseconds(run["compiled_us"]),
+        run["task"] + (tf32 if tf32_is_faster(run["tf32_us"], run["baseline_us"]) else ""),
     ]

@@ -90,7 +90,7 @@ function rules(along, lines, logarithmic = false) {
 }
 
 const baselineAndFloor = (along, logarithmic) =>
-  rules(along, [[run.baseline, run.baselineName], [run.floor, "floor"]], logarithmic);
+  rules(along, [[run.baseline, run.baselineName], [run.floor, "estimated floor"]], logarithmic);
 
 /** The times worth telling apart: gains are small, and one bad kernel would flatten them all. */
 function nearTheBest(timed) {

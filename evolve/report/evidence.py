@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..evaluator.judge import stats
 from ..evaluator.protocol import CaseTime, Comparison, Kernel, Result
 from ..storage.records import Evaluation
 from ..support.text import microseconds
@@ -17,13 +18,15 @@ class Table(NamedTuple):
     numeric: Sequence[int]  # The columns that align to the right.
 
 
-def tables(evaluations: Sequence[Evaluation]) -> list[Table]:
+def tables(evaluations: Sequence[Evaluation], gpu: str) -> list[Table]:
     """From a candidate's evaluations, oldest first."""
     results = [evaluation.result for evaluation in evaluations]
     timed = next((result for result in reversed(results) if result.time_us), Result("queued"))
     counters = {name: value for result in results for name, value in result.counters.items()}
     steps = [_evaluation(evaluation) for evaluation in evaluations]
-    cases = [_case(case) for case in timed.cases]
+    is_confirmed = any(each.mode == "confirm" and each.result is timed for each in evaluations)
+    is_faster = is_confirmed and stats.confirmed_speed(timed, gpu) == "faster"
+    cases = [_case(case, is_faster) for case in timed.cases]
     launches = [_launch(kernel) for kernel in dict.fromkeys(timed.kernels)]
     resources = ("registers", "spilled bytes", "shared bytes", "threads", "occupancy limit")
     found = [
@@ -64,8 +67,10 @@ def _comparison(comparison: Comparison, rival: str | None) -> str:
     return f"{verdict[comparison.verdict]} {rival} ({-comparison.gain:+.2%} ± {comparison.error:.2%} in time)"
 
 
-def _case(case: CaseTime) -> list[str]:
-    speedup = f"{case.baseline_us / case.time_us:.3f}x" if case.baseline_us and case.time_us else "-"
+def _case(case: CaseTime, is_faster: bool) -> list[str]:
+    speedup = (
+        f"{case.baseline_us / case.time_us:.3f}x" if is_faster and case.baseline_us and case.time_us else "-"
+    )
     rate = gigabytes_per_second(case.bytes_moved, case.time_us)
     times = microseconds(case.time_us), microseconds(case.baseline_us)
     return [case.case, *times, speedup, f"{rate:,.1f}" if rate else "-"]

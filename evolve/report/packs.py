@@ -101,7 +101,7 @@ def programs(run: History, candidates: Sequence[Candidate]) -> Iterator[Json]:
             "note": candidate.note,
             "reason": candidate.reason,
             "knobs": {name: repr(value) for name, value in candidate.knobs.items()},
-            "tables": evidence.tables(run.evaluations_of[candidate.id]),
+            "tables": evidence.tables(run.evaluations_of[candidate.id], run.archive.gpu),
         }
         if candidate.digest:
             try:

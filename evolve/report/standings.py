@@ -3,11 +3,12 @@
 import re
 from dataclasses import replace
 
+from ..evaluator.judge import stats
 from ..evaluator.protocol import Machine, Result
 from ..search.archive import Archive
 from ..storage import reading
 from ..storage.records import FAILURES, Candidate
-from ..support.text import best_line, no_gain
+from ..support.text import best_line, no_gain, tf32_note
 
 UNEVALUATED = ("queued", "infra_error")  # Neither right nor wrong yet: `evolve resume` evaluates both.
 COMPILER_ERROR = re.compile(r"\berror(?: #[\w-]{1,12})? {0,8}:")  # As nvcc, NVRTC, ptxas and gcc write it.
@@ -23,12 +24,13 @@ class Standings:
         self.baseline_name = self.brief.baseline_name if self.brief else "the baseline"
         self.machine, self.leader = archive.machine, archive.leader()
         self.gpu = self.machine.name if self.machine else archive.gpu.upper()
-        self.result = archive.result(self.leader) if self.leader else Result("queued")
+        self.result = archive.reported(self.leader) if self.leader else Result("queued")
         self.counts, self.spent = archive.counts(), reading.spending(self.store)
         self.failed = sum(self.counts.get(status, 0) for status in FAILURES)
         self.unevaluated = sum(self.counts.get(status, 0) for status in UNEVALUATED)
         self.ranks = reading.ranks(self.store)
-        self.no_gain = no_gain(self.result, self.baseline_name, archive.gpu)
+        self.no_gain = no_gain(self.result, self.baseline_name)
+        self.tf32_note = tf32_note(self.result, self.baseline_name)
         self.machines = {n: m for n in reading.machine_numbers(self.store) if (m := archive.calibration(n))}
         self._timed_on = reading.timing_machines(self.store) if len(self.machines) > 1 else {}
         passed = [each for each in reading.confirmations(self.store) if each.status == "ok"]
@@ -60,6 +62,18 @@ class Standings:
         if self.leader and candidate.id == self.leader.id:
             return "best"
         return "confirmed" if candidate.id in self.confirmed else "screened"
+
+    def behind_best(self, candidate: Candidate) -> float | None:
+        """How much longer it takes than the best. The two are compared under one load, or by the baseline."""
+        if not (self.leader and self.leader.score and self.result.score and candidate.score):
+            return None
+        if candidate.status != "ok" or candidate.id == self.leader.id:
+            return None
+        paired = self._against_best.get(candidate.id)
+        if paired and paired.result.comparison and paired.result.comparison.rival_us:
+            return -paired.result.comparison.gain
+        load_changed = stats.load_differs(self.leader.score, self.result.score)  # In the best's confirmation.
+        return candidate.score / (self.result.score if load_changed else self.leader.score) - 1
 
     def remark(self, candidate: Candidate) -> str:
         """Says if another GPU timed it, or why it is not the best although its time is lower."""

@@ -7,10 +7,11 @@ import zlib
 from dataclasses import replace
 
 from ..evaluator import formats
+from ..evaluator.judge import stats
 from ..evaluator.protocol import Brief, Machine, Mode, Problem, Result, UsageError
 from ..programs import program
 from ..programs.replies import clean
-from ..storage import stored, structures
+from ..storage import other_baselines, stored, structures
 from ..storage.candidates import CandidateQueries
 from ..storage.records import FAILURES, Candidate, Evaluation, Origin, Ticket
 from ..storage.store import Store, write_whole
@@ -86,6 +87,31 @@ class Archive(CandidateQueries):
         """Its latest timing."""
         evaluation = self.latest(candidate, "screen", "confirm")
         return evaluation.result if evaluation else Result(candidate.status, candidate.reason)
+
+    def reported(self, candidate: Candidate) -> Result:
+        """Its latest timing as a user sees it: with its verdict, and the times of the other baselines."""
+        timing = self.latest(candidate, "screen", "confirm")
+        if not (timing and (baseline_us := timing.result.baseline_us)):
+            return self.result(candidate)
+        result, machine = timing.result, self.calibration(timing.machine)
+        assert machine
+        shares = other_baselines.load(self.store, timing.machine) or stored.OtherBaselines()
+        compiled = shares.compiled or self.compiled_seed_share(timing.machine)
+        if candidate == other_baselines.compiled_seed(self.store):
+            compiled = result.score
+        return replace(
+            result,
+            verdict=stats.confirmed_speed(result, machine.gpu) if timing.mode == "confirm" else None,
+            compiled_us=compiled and compiled * baseline_us,
+            tf32_us=shares.tf32 and shares.tf32 * baseline_us,
+            warnings=result.warnings + shares.warnings,
+        )
+
+    def compiled_seed_share(self, machine: int) -> float | None:
+        """The time of the `torch.compile` seed as a share of the baseline's, if this machine timed it."""
+        seed = other_baselines.compiled_seed(self.store)
+        timing = self.latest(seed, "screen", "confirm") if seed else None
+        return timing.result.score if timing and timing.machine == machine else None
 
     def add(
         self,
@@ -178,13 +204,16 @@ class Archive(CandidateQueries):
     def _grade(self, candidate: Candidate, result: Result, number: int) -> None:
         candidate, machine = self.candidate(candidate.id), self.calibration(number)
         assert candidate.structure and machine and machine.baseline_us
+        baseline_us = machine.baseline_us
+        if (now := result.machine and result.machine.baseline_us) and stats.load_differs(now, baseline_us):
+            baseline_us = now  # This judge started under another load than the machine's first.
         graded = replace(
             candidate,
             status=result.status,
             reason=result.reason,
             time_us=result.time_us,
             error_us=result.error_us,
-            score=result.time_us / machine.baseline_us if result.status == "ok" and result.time_us else None,
+            score=result.time_us / baseline_us if result.status == "ok" and result.time_us else None,
             repairs=0 if result.status == "ok" else candidate.repairs,
             finished=candidate.finished or self.store.now(),
         )

@@ -63,7 +63,7 @@ class Evaluations:
             self.archive.move_to(self._machine, self.executor.brief)
         for future in [future for future in self.running if future.done()]:
             (request, _), result = self.running.pop(future), future.result()
-            if result.status == "ok" or request.mode == "sanitize":
+            if (result.status == "ok" and not request.with_compiled) or request.mode == "sanitize":
                 self.last_finished[request.mode] = self.clock()
                 self._seconds.get(request.mode, deque()).append(result.seconds)
             self._machine_faults = self._machine_faults + 1 if result.status == "infra_error" else 0
@@ -93,6 +93,7 @@ def job(archive: Archive, settings: Settings, request: EvalRequest) -> Job:
         allow_input_writes=settings.allow_input_writes,
         submission_rules=settings.submission_rules,
         assembly=request.mode == "confirm",
+        with_compiled=request.with_compiled,
     )
 
 

@@ -4,9 +4,9 @@ import logging
 
 from ..evaluator.judge import stats
 from ..evaluator.protocol import Mode, Result
-from ..storage import leads
+from ..storage import leads, other_baselines
 from ..storage.records import FAILURES, Candidate
-from ..support.text import microseconds
+from ..support.text import against_baseline, microseconds
 from .archive import Archive
 from .snapshot import EvalRequest, Lead
 
@@ -21,6 +21,7 @@ class Promotion:
         self.postponed: set[tuple[str, Mode]] = set()  # After a machine fault, until the next command.
         self.misses = 0
         self.confirmation_failed = False
+        self._tried_other_baselines: set[int] = set()  # The machines on which none is due any more.
 
     def lead(self, past_budget: bool = False) -> Lead:
         if (leader := self.archive.leader()) is None:
@@ -42,15 +43,15 @@ class Promotion:
             confirmation=EvalRequest(challenger, "confirm", leader) if challenger else retiming,
             sanitizer=self._inspection(leader, "sanitize"),
             profile=self._inspection(leader, "profile"),
+            other_baselines=self._other_baselines(leader) if timed_here else None,
             new_structure=self.on_gpu and not leads.structure_was_sanitized(self.store, leader),
         )
 
     def challenger(self, leader: Candidate) -> Candidate | None:
         """The fastest candidate that beats the leader by the margin, and has not been timed against it."""
-        machine = self.archive.machine
-        assert leader.score and machine and machine.baseline_us
+        assert leader.score
         # If one slow confirmation set the bar, every candidate would be a challenger.
-        bar = min(leader.score, leads.fastest_confirmation_us(self.store, leader) / machine.baseline_us)
+        bar = min(leader.score, leads.least_score_as_rival(self.store, leader))
         # After a challenger has proved to be noise, the next must pass the bar with its whole interval.
         found = leads.challengers(self.store, leader, bar * (1 - self.margin), whole_interval=self.misses > 0)
         return next((each for each in found if self._request(each, "confirm")), None)
@@ -67,11 +68,29 @@ class Promotion:
     def _inspection(self, leader: Candidate, mode: Mode) -> EvalRequest | None:
         return self._request(leader, mode) if self.on_gpu and not self.archive.latest(leader, mode) else None
 
+    def _other_baselines(self, leader: Candidate) -> EvalRequest | None:
+        """Only a user's task has them. On a CPU there is no TF32, so the `torch.compile` seed is enough."""
+        machine = self.store.get("machine")
+        if machine in self._tried_other_baselines:
+            return None
+        is_known = other_baselines.load(self.store, machine) or (
+            not self.on_gpu and self.archive.compiled_seed_share(machine)
+        )
+        if is_known or not self.archive.brief.sources:
+            self._tried_other_baselines.add(machine)
+            return None
+        return EvalRequest(leader, "screen", with_compiled=True)
+
     def _request(self, candidate: Candidate, mode: Mode) -> EvalRequest | None:
         return None if (candidate.id, mode) in self.postponed else EvalRequest(candidate, mode)
 
     def record(self, request: EvalRequest, result: Result) -> bool:
         """Store a result, and return whether it gave a new leader."""
+        if request.with_compiled and result.status not in FAILURES:
+            self._tried_other_baselines.add(machine := self.store.get("machine"))
+            if result.status == "ok":
+                other_baselines.save(self.store, machine, result)
+            return False
         if request.mode == "profile" and result.status in FAILURES:
             result = Result("ok", warnings=[f"ncu: {result.reason}"])
         promoted = self.archive.record(request.candidate, request.mode, result, request.rival)
@@ -90,7 +109,7 @@ class Promotion:
             log.warning(f"{request.rival.id} led, but has failed since: {comparison.rival_reason}")
         if promoted:
             took = microseconds(result.time_us, result.error_us)
-            speedup = f"{result.speedup:.3f}x {self.archive.brief.baseline_name}"
+            speedup = against_baseline(self.archive.reported(candidate), self.archive.brief.baseline_name)
             log.info(f"Best: {candidate.id} at {took}, {speedup} ({candidate.caption})")
         elif result.status != "ok" and request.mode != "screen":
             log.warning(f"On a second look, {candidate.id} is {result.status}: {result.reason}")

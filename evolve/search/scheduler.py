@@ -14,6 +14,7 @@ PROPOSAL_WAIT_SECONDS = 10.0  # The longest that proposals wait for the seeds' t
 SEED_WAIT_SECONDS = 30.0  # The longest that the first confirmation waits for them.
 PAUSE = 2  # Confirmations pause for this many times their length, because early gains are soon outdone.
 PROFILE_EVERY_SECONDS = 120.0  # ncu needs the GPU to itself for several seconds.
+COMPILE_SECONDS = 90.0  # With less time left, a run does not start to time `torch.compile`.
 
 
 def wants_proposals(state: Snapshot) -> bool:
@@ -29,6 +30,8 @@ def next_request(state: Snapshot) -> EvalRequest | None:
     if stop_reason(state):
         return None if state.running else _final_request(state)
     if _time_to_settle_the_lead(state) and (request := _lead_request(state)):
+        return request
+    if request := _other_baselines(state):
         return request
     if state.queue:
         return EvalRequest(state.queue[0], "screen")
@@ -67,7 +70,15 @@ def _final_request(state: Snapshot) -> EvalRequest | None:
         return lead.confirmation
     if lead.sanitizer and (in_budget or fits(state, takes.sanitizer)):
         return lead.sanitizer
-    return lead.profile if state.seconds_left > takes.sanitizer else None
+    profile = lead.profile if state.seconds_left > takes.sanitizer else None
+    return profile or _other_baselines(state)
+
+
+def _other_baselines(state: Snapshot) -> EvalRequest | None:
+    """This is a screening, so it is cancelled like any other if it would overrun the budget."""
+    has_begun = any(request.with_compiled for request in state.running)
+    is_due = state.seconds_left > COMPILE_SECONDS and not (has_begun or state.seeds_pending or state.fault)
+    return state.lead.other_baselines if is_due and not state.abandoned else None
 
 
 def _waits_for_seeds(state: Snapshot, at_most: float) -> bool:

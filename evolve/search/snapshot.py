@@ -12,6 +12,7 @@ class EvalRequest:
     candidate: Candidate
     mode: Mode
     rival: Candidate | None = None  # The leader that a confirmation is timed against.
+    with_compiled: bool = False  # A screening of the leader, made only to time the other baselines.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Lead:
     confirmation: EvalRequest | None = None
     sanitizer: EvalRequest | None = None
     profile: EvalRequest | None = None
+    other_baselines: EvalRequest | None = None
     new_structure: bool = False  # No setting of the leader's knobs has been through the sanitizer.
 
 
@@ -80,7 +82,8 @@ class Snapshot:
 
     @property
     def seeds_pending(self) -> bool:
-        pending = (*self.queue, *(each.candidate for each in self.running if each.mode == "screen"))
+        screenings = (each for each in self.running if each.mode == "screen" and not each.with_compiled)
+        pending = (*self.queue, *(each.candidate for each in screenings))
         return any(candidate.origin == "seed" for candidate in pending)
 
     def is_running(self, mode: Mode) -> bool:

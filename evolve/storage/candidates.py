@@ -69,7 +69,7 @@ class CandidateQueries:
         return bool(self.store.value(query, first_evaluation))
 
     def calibration(self, number: int | None) -> Machine | None:
-        """A GPU as it was first calibrated. All its scores share that baseline, so noise reorders none."""
+        """A GPU as it was first calibrated. Scores under a like load share that baseline."""
         found = self.store.value("SELECT survey FROM machines WHERE number = ?", number)
         return _parse_machine(found) if found else None
 

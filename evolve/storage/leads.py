@@ -30,12 +30,13 @@ def challengers(store: Store, leader: Candidate, bar: float, whole_interval: boo
     return store.select(Candidate, clause, bar, FIELD, whole_interval, bar, leader.id, leader.id)
 
 
-def fastest_confirmation_us(store: Store, leader: Candidate) -> float:
-    """Its least time in a confirmation on the present GPU, as the challenger or as the rival."""
+def least_score_as_rival(store: Store, leader: Candidate) -> float:
+    """On the present GPU. It goes by each challenger's score, since the two were timed under one load."""
     query = """
-        SELECT min(json_extract(result_json, iif(candidate = ?, '$.time_us', '$.comparison.rival_us')))
-        FROM evaluations WHERE mode = 'confirm' AND machine = ? AND ? IN (candidate, rival)"""
-    return float(store.value(query, leader.id, store.get("machine"), leader.id) or math.inf)
+        SELECT min(score * json_extract(result_json, '$.comparison.rival_us') / time_us)
+        FROM evaluations CROSS JOIN candidates ON id = candidate
+        WHERE mode = 'confirm' AND machine = ? AND rival = ?"""
+    return float(store.value(query, store.get("machine"), leader.id) or math.inf)
 
 
 def confirmation_seconds(store: Store, count: int) -> list[float]:

@@ -3,11 +3,11 @@
 import logging
 import re
 
-from ..evaluator.judge import stats
 from ..evaluator.protocol import Brief, Machine, Result
 
 # Control codes other than tab and newline, bidirectional overrides, and a file name's undecodable bytes.
 CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+TF32_MATTERS = 0.9  # TF32 is mentioned if it brings the baseline under this share of its time.
 
 
 def plain(text: str) -> str:
@@ -28,32 +28,56 @@ def microseconds(time_us: float | None, error_us: float | None = None) -> str:
 
 
 def machine_line(machine: Machine, brief: Brief) -> str:
-    floor = f", and the floor is {microseconds(machine.floor_us)}" if machine.floor_us else ""
+    floor = f", and the floor is estimated at {microseconds(machine.floor_us)}" if machine.floor_us else ""
     baseline = f"{brief.baseline_name} takes {microseconds(machine.baseline_us)}"
     return f"{brief.name} ({brief.ranked}) on the {machine.name}: {baseline}{floor}."
 
 
+def against_baseline(result: Result, baseline_name: str) -> str:
+    """A speed-up is given only with the verdict `faster`."""
+    if result.verdict == "faster":
+        return f"{result.speedup:.3f}x {baseline_name}"
+    words = {
+        "slower": "slower than",
+        "too_close": "too close to call against",
+        None: "with no verdict against",
+    }
+    return f"{words[result.verdict]} {baseline_name}"
+
+
 def best_line(id: str, result: Result, baseline_name: str, floor_us: float | None, where: str = "") -> str:
-    baseline = f"{result.speedup:.3f}x {baseline_name} ({microseconds(result.baseline_us)})"
+    baseline = f"{against_baseline(result, baseline_name)} ({microseconds(result.baseline_us)})"
     line = f"{id} at {microseconds(result.time_us, result.error_us)}{where}, {baseline}"
     return f"{line}, {floor_gap(result.time_us, floor_us)}" if floor_us and result.time_us else line
 
 
 def floor_gap(time_us: float, floor_us: float) -> str:
-    """The floor is an estimate, which a good kernel can pass."""
+    """A good kernel can pass the floor."""
     gap = time_us / floor_us - 1
-    return f"{abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor"
+    return f"{abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor (an estimate)"
 
 
-def no_gain(result: Result, baseline_name: str, gpu: str) -> str | None:
-    """Uses the same margin as promotion, and assumes that the baseline is as noisy as the kernel."""
-    if not (result.score and result.time_us):
+def no_gain(result: Result, baseline_name: str) -> str | None:
+    if result.verdict in ("faster", None):
         return None
-    noise = (stats.CPU if gpu == "cpu" else stats.GPU).margin + 2 * (result.error_us or 0) / result.time_us
-    if result.score < 1 - noise:
-        return None
-    cause = "the best is slower" if result.score > 1 + noise else "the difference is within the noise"
+    cause = "the best is slower" if result.verdict == "slower" else "the difference is within the noise"
     return f"There is no gain over {baseline_name}: {cause}."
+
+
+def other_baselines(result: Result, baseline_name: str) -> list[str]:
+    """The times that a gain over the baseline should be read beside."""
+    lines = [f"torch.compile takes {microseconds(result.compiled_us)}."] if result.compiled_us else []
+    return [*lines, note] if (note := tf32_note(result, baseline_name)) else lines
+
+
+def tf32_note(result: Result, baseline_name: str) -> str | None:
+    if not tf32_is_faster(result.tf32_us, result.baseline_us):
+        return None
+    return f"TF32 would make {baseline_name} faster: it then takes {microseconds(result.tf32_us)}."
+
+
+def tf32_is_faster(tf32_us: float | None, baseline_us: float | None) -> bool:
+    return bool(tf32_us and baseline_us and tf32_us < TF32_MATTERS * baseline_us)
 
 
 def machine_warnings(machine: Machine) -> list[str]:
