@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import select
 import socket
 import struct
@@ -40,6 +41,12 @@ class Channel:
         poller = select.poll()
         poller.register(self, select.POLLIN)
         return bool(poller.poll(1000 * seconds))
+
+    def spin(self, seconds: float) -> None:
+        """Wait awake for a message, for at most this long. A core that has slept runs at half speed."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self.poll(0):
+            os.sched_yield()
 
     def receive(self, timeout: float | None = None, max_fds: int = 0) -> Json:
         """Raises EOFError if the other end is gone, TimeoutError, or ValueError for what is no message."""

@@ -25,7 +25,9 @@ from .timeouts import Limits, StepClock
 from .trial import Trial
 
 START_SECONDS = 120
-WARM_UP_BELOW_US = 10_000  # Cold CPU caches cost a call about 300 µs, which a longer one hardly shows.
+AWAKE_SECONDS = 0.05
+WARM_UP_BELOW_US = 50_000  # Cold CPU caches cost a call under a millisecond, which a longer one hardly shows.
+WARM_UP_US, WARM_UP_CALLS = 10_000, 8  # A warm-up ends at whichever comes first.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
 FORGED = "sent the judge a message that the worker would not send: the result is forged"
 OUTSIDE_WINDOW = (
@@ -89,8 +91,8 @@ class WorkerHandle:
                 doing,
                 [self._arena.fd],
             )
-        if style != "plain" and self._needs_warm_up(label(trial.case)):
-            self._ask({"step": "warm_up", "style": style}, doing)
+        if style != "plain" and (calls := self._warm_up_calls(label(trial.case))):
+            self._ask({"step": "warm_up", "style": style, "calls": calls}, doing)
         sample = self._call(trial, self._arena.bytes, style, audit, flags)
         self._can_repeat = not (self.wrote_input or self._task.form(trial.case).updated)
         self.footprint = max(self.footprint, memory.footprint(trial, self._reserved + transient * trial.size))
@@ -106,7 +108,7 @@ class WorkerHandle:
         trial.stage(shared)
         if shared.is_cuda:
             torch.cuda.synchronize()
-        request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size, "audit": audit}
+        request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size}
         request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
         request["compared"] = trial.compared
         started = time.perf_counter()
@@ -114,6 +116,7 @@ class WorkerHandle:
         wall_us = (time.perf_counter() - started) * 1e6
         output, written, us, host_us = self._read(reply, shared)
         self._last_us[case] = us
+        self._ask({"step": "audit", "style": style, "size": audit * trial.size}, f"at {case}")
 
         if problem := trial.mismatch(output):
             problem += trial.less_exact_side(output)
@@ -129,15 +132,19 @@ class WorkerHandle:
         self.checks += 1
         return Sample(us, host_us, wall_us - us, bool(reply.get("grew")))
 
-    def _needs_warm_up(self, case: str) -> bool:
-        """Whether to repeat the last call first, as the task's own harness would have just run this code.
+    def _warm_up_calls(self, case: str) -> int:
+        """How often to repeat the last call first, as the task's own harness would have just run this code.
 
         The leaderboard's check runs the reference, so a cold baseline would make every kernel seem to gain.
         The warm-up comes before the new input is staged, so the judge's clock does not count it.
         """
         task = self._task
-        is_warm = task.device.type == "cuda" and (task.tight_loop or self.source == task.baseline)
-        return is_warm and self._can_repeat and self._last_us.get(case, 0) < WARM_UP_BELOW_US
+        is_baseline = self.source in (task.baseline, task.compiled, task.baseline_tf32)
+        is_warm = task.device.type == "cuda" and (task.tight_loop or is_baseline)
+        last_us = self._last_us.get(case, WARM_UP_US)
+        if not (is_warm and self._can_repeat and last_us < WARM_UP_BELOW_US):
+            return 0
+        return math.ceil(min(WARM_UP_CALLS, WARM_UP_US / last_us))
 
     def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, Any, float, float]:
         try:
@@ -189,6 +196,8 @@ class WorkerHandle:
         clock = StepClock(self._sandbox, START_SECONDS if request["step"] == "start" else limits.step, doing)
         slow = 10 * self._slowest_call_seconds
         limit, compiling = max(limits.timed_call, slow) if timed else math.inf, 0.0
+        if timed and self._card != device.CPU:  # Waking up after a long call would look like hidden time.
+            self._sandbox.channel.spin(AWAKE_SECONDS)
         while "state" in (message := clock.receive(limit, None if timed else self._let_others_time)):
             if message["state"] == "compiling":
                 before = clock.used

@@ -2,10 +2,8 @@
 
 import contextlib
 import importlib
-import os
 import runpy
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,6 +30,8 @@ COMPILER_ERRORS = (
     "BackendCompilerFailed",
     "InductorError",
 )
+# `torch.set_default_device` would slow the worker's own tensor operations, which looks like hidden time.
+_without_modes = torch._C.DisableTorchFunction
 
 
 class Worker:
@@ -92,8 +92,12 @@ class Worker:
         return {}
 
     def warm_up(self, request: Json) -> Json:
-        self._kernel(self._last_input)
-        self._timer.settle()
+        """Repeat the last call in a tight loop. The next input is not in the shared block yet."""
+        for _ in range(request["calls"]):
+            if self._prepare:
+                self._prepare()
+            self._kernel(self._last_input)
+            self._timer.settle()
         return {}
 
     def call(self, request: Json) -> Json:
@@ -101,10 +105,10 @@ class Worker:
         if len(self._input_buffer) < size + PAGE:
             self._last_input = None
             self._input_buffer = private(self._device, size + PAGE)
-        # The input keeps its address for two calls, then moves: a program may rely on neither.
         self._calls += 1
-        live = self._input_buffer[PAGE * (self._calls // 2 % 2) :][:size]
-        kernel, data = self._kernel, layout.build(request["input"], live)
+        with _without_modes():
+            live, staged = self._live_input(size), shared[:size]
+            kernel, data = self._kernel, layout.build(request["input"], live)
         if request["apart"]:  # For compute-sanitizer, which knows only the bounds of whole allocations.
             data = layout.build(request["input"], shared, copy=True)
         written = [tensors(data)[index] for index in request["compared"]]
@@ -115,11 +119,12 @@ class Worker:
             if request["style"] == "plain":
                 self._wait_for_gpu()
             places = layout.Layout(self._device, end=size)
-            reply["output"], reply["written"] = places.add(output), places.add(written)
-            if places.end > len(shared):
-                raise Fault("wrong", f"returned {places.end - size:,} bytes, far more than the reference")
-            for offset, content in places.placed:
-                self._timer.copy(shared[offset : offset + len(content)], content)
+            with _without_modes():
+                reply["output"], reply["written"] = places.add(output), places.add(written)
+                if places.end > len(shared):
+                    raise Fault("wrong", f"returned {places.end - size:,} bytes, far more than the reference")
+                for offset, content in places.placed:
+                    self._timer.copy(shared[offset : offset + len(content)], content)
 
         self._last_input = data
         with contextlib.ExitStack() as stack:
@@ -129,14 +134,22 @@ class Worker:
                 stack.enter_context(inductor.watch(reply))
             if request["profile"]:
                 kernel = _profiled(kernel)
-            times = self._timer.run(kernel, data, live, shared[:size], snapshot, request["style"])
-        self._tamper_check.check()
+            times = self._timer.run(kernel, data, live, staged, snapshot, request["style"])
         if request["watch"] and self._compilers:
             reply["reserved"] = torch.cuda.max_memory_reserved()
-        if request["audit"]:  # The judge wants to see what became of the input.
-            self._timer.copy(shared[:size], live)
-            self._timer.settle()
         return reply | {"us": times[0], "host_us": times[1], "grew": times[2]}
+
+    def audit(self, request: Json) -> Json:
+        """Follows each call. It is a step of its own so that its time adds no noise to the judge's clock."""
+        self._tamper_check.check()
+        if size := request["size"]:  # The judge wants to see what became of the input.
+            self._timer.copy(self._mapped[0].bytes[:size], self._live_input(size))
+            self._timer.settle()
+        return {}
+
+    def _live_input(self, size: int) -> torch.Tensor:
+        """The input keeps its address for two calls, then moves: a program may rely on neither."""
+        return self._input_buffer[PAGE * (self._calls // 2 % 2) :][:size]
 
     def _wait_for_gpu(self) -> None:
         """The program's Python code has returned, so the judge can take a long wait for a hung kernel."""
@@ -179,16 +192,9 @@ def _explain(error: BaseException, step: str) -> tuple[Status, str]:
     return "compile_error" if from_compiler or (step == "load" and not out_of_memory) else "crashed", text
 
 
-def _spin(channel: Channel) -> None:
-    """Wait awake, as the leaderboard's harness does. A core that has slept runs host code at half speed."""
-    deadline = time.monotonic() + SPIN_SECONDS
-    while time.monotonic() < deadline and not channel.poll(0):
-        os.sched_yield()
-
-
 def work(channel: Channel) -> None:
     worker = Worker(channel)
-    steps = {name: getattr(worker, name) for name in ("start", "load", "map", "warm_up", "call")}
+    steps = {name: getattr(worker, name) for name in ("start", "load", "map", "warm_up", "call", "audit")}
     while (request := channel.receive(max_fds=1))["step"] != "end":
         try:
             reply = steps[request["step"]](request)
@@ -199,7 +205,7 @@ def work(channel: Channel) -> None:
                 sys.stdout.flush()
         channel.send(reply | {"nonce": request["nonce"]})
         if request.get("style") in ("timed", "late") and torch.cuda.is_initialized():
-            _spin(channel)
+            channel.spin(SPIN_SECONDS)  # The leaderboard's harness stays awake too.
 
 
 if __name__ == "__main__":

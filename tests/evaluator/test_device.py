@@ -156,13 +156,16 @@ def timed_calls(overhead_us=900):
     styles = []
 
     class Scripted:
+        source = "a candidate"
+
         def call(self, trial, style, audit=True):
             styles.append(style)
             return Sample(75, 20, overhead_us)
 
     context = SimpleNamespace(card=H100, overhead_us=900, workers={"one"}, policy=stats.GPU)
-    context.task = SimpleNamespace(ranking="last")
+    context.task = SimpleNamespace(ranking="last", ranked=lambda: [{}])
     session = SimpleNamespace(context=context, lock=GpuLock("test-card"), trial=lambda case: None)
+    session.baselines = list
     try:
         interleaved_timing.run(session, [Scripted()], [{}], lambda times: True, 60)
     finally:
