@@ -13,6 +13,7 @@ SUM = "def custom_kernel(data):\n    return data[0].sum()\n"
 SLOW = "import time\n\nWAIT = 0.02\n\n\n" + SUM.replace("return", "time.sleep(WAIT)\n    return")
 # Any K but 0 clearly loses, so noise in a screening never costs a test the seconds of a confirmation.
 SLOWER_WITH_K = "import time\n\n\n" + SUM.replace("return", "time.sleep(0.015 if K else 0)\n    return")
+NO_TIME_TO_COMPILE = "--budget", "89s"  # With more, a run of a user's task also times `torch.compile`.
 WRONG = "def custom_kernel(data):\n    return data[0][1:].sum()\n"
 
 

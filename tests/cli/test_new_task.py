@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from driving import ROOT, saved
+from driving import NO_TIME_TO_COMPILE, ROOT, saved
 from in_process import evolve
 
 from evolve.evaluator import formats
@@ -49,7 +49,7 @@ def test_the_guide_with_a_folder():
     first, rest = blocks("sh")[0].split("\n", 1)
     follow(first)
     saved("my_norm/task.yml", Path("my_norm/task.yml").read_text().replace("2048", "256"))
-    said = follow(rest, "--seed-file", "my_norm/submission.py")
+    said = follow(rest, "--seed-file", "my_norm/submission.py", *NO_TIME_TO_COMPILE)
     starter = Path("my_norm/submission.py").read_text()
     assert "the task's check passes" not in said and Path("fast_norm.py").read_text() == starter
     assert "not close" in refused(starter.replace("x + residual", "x + 0"), "my_norm")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import ROOT, evolve, saved, shown, start
+from driving import NO_TIME_TO_COMPILE, ROOT, evolve, saved, shown, start
 from nodes import HANGS, KEY, MARK, QUICK, judges, marked, processes, until
 
 from benchmarks.system import workers
@@ -75,7 +75,9 @@ def test_devices_chooses_the_card():
 
 def test_a_run_survives_the_loss_of_a_node_and_uses_one_that_joins(nodes, task, request):
     options = "--gpu", "cpu", "--ray", "auto", "--proposers", "tuner", "--seed-file", saved("s.py", ENDLESS)
-    process = start("run", "--task", task, "--name", "long", *options, OPENAI_API_KEY=KEY)
+    process = start(
+        "run", "--task", task, "--name", "long", *options, *NO_TIME_TO_COMPILE, OPENAI_API_KEY=KEY
+    )
     request.addfinalizer(process.kill)
     assert any(line.startswith("Best:") for line in process.stdout), process.stderr.read()
     run = Run("long")
