@@ -30,7 +30,7 @@ def export(
     assert machine
     time = microseconds(candidate.time_us, candidate.error_us)
     verdict = against_baseline(run._archive.reported(candidate), run._archive.brief.baseline_name)
-    terminal.say(f"Wrote {output}: {candidate.id}, {time} on the {machine.name}, {verdict}.")
+    terminal.say(f"Wrote {output}: {candidate.id}, {time} on the {machine.name}. It is {verdict}.")
     for note in written.notes:
         terminal.say(note)
     if written.command:

@@ -132,7 +132,10 @@ def runs(runs_dir: Path, as_json: bool) -> None:
         terminal.say(f"There is no run in {runs_dir}. Start one with `evolve run`, or give --runs-dir.")
     else:
         titles = ["name", "started", "GPU", "candidates", "best", "speed-up", "torch.compile", "task"]
-        terminal.say(layout.table([titles, *map(_run_row, found)], right=(3, 4, 5, 6)))
+        rows = [titles, *map(_run_row, found)]
+        if not any(run.get("compiled_us") for run in found):
+            rows = [[*row[:-2], row[-1]] for row in rows]
+        terminal.say(layout.table(rows, right=range(3, len(rows[0]) - 1)))
 
 
 def _summary(folder: Path) -> Json:

@@ -29,7 +29,7 @@ START_UP = 8
 class Gpus:
     """An executor. A program takes `SHARE` of the baseline's time, less 1% for each step of `K`."""
 
-    brief = BRIEF
+    brief, compile_seconds, compiles = BRIEF, 30, 0
 
     def __init__(self, capacity, screening, confirmation, gpus=(CARD,), events=()):
         self.capacity, self.gpus, self.events = capacity, list(gpus), list(events)
@@ -47,6 +47,9 @@ class Gpus:
         ours, theirs = (source and self.time(source, card) for source in (job.source, job.rival))
         comparison = theirs and Comparison("faster" if ours < theirs else "slower", theirs, 1 - ours / theirs)
         result = timed(ours, baseline_us=card.baseline_us, comparison=comparison, error_us=0.1)
+        if job.with_compiled:
+            seconds, self.compiles = seconds + self.compile_seconds, self.compiles + 1
+            result = replace(result, compiled_us=0.6 * card.baseline_us)
         result = Result("wrong", "no") if f"FAILS = {job.mode!r}" in job.source else result
         end = max(self.now, self.ready) + seconds
         self.jobs[future := Future()] = end, replace(result, seconds=seconds, machine=card)
@@ -163,6 +166,21 @@ def test_the_summary_says_when_there_is_no_gain(search, share, words):
     search(Gpus(1, 1, 5), seeds(share, knob=""))
     verdict = re.search("no gain over torch.sum: the (?:best|difference) is (.*)[.]", search.summary)
     assert (verdict and verdict[1]) == words
+
+
+@pytest.mark.parametrize(("budget", "compile_seconds", "is_timed"), [(200, 30, True), (200, 500, False)])
+def test_torch_compile_is_timed_once_and_within_the_budget(
+    archive, search, budget, compile_seconds, is_timed
+):
+    archive.move_to(CARD, replace(BRIEF, sources={"reference.py": ""}))
+    gpus = Gpus(1, 1, 5)
+    gpus.compile_seconds = compile_seconds
+    search(gpus, seeds(0.9), budget=budget)
+    assert gpus.compiles == 1 and gpus.now <= 1.1 * budget
+    assert ("torch.compile takes 60.00 µs" in search.summary) == is_timed
+    if is_timed:
+        search(gpus, [], iterations=0)
+        assert gpus.compiles == 1
 
 
 def test_a_proposer_needs_only_two_methods(archive, search):

@@ -1,20 +1,24 @@
 """The judge as a client sees it, on the CPU target."""
 
 import contextlib
+import itertools
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 from driving import ROOT
 
-from evolve.evaluator import device
+from evolve.evaluator import device, tasks
 from evolve.evaluator.client import Evaluator
-from evolve.evaluator.judge import interleaved_timing
+from evolve.evaluator.judge import interleaved_timing, stats
 from evolve.evaluator.judge.gpu_lock import GpuLock
+from evolve.evaluator.judge.worker_handle import Sample
 from evolve.evaluator.protocol import Job, UsageError
 from evolve.evaluator.sandbox import builds
 from evolve.support.threads import spawn
@@ -59,20 +63,27 @@ def test_a_broken_program_gets_a_short_reason(cpu, source, status, words):
     assert result.status == status and words in result.reason and len(result.reason) < 2000
 
 
-@pytest.mark.parametrize(("growing", "waited"), [(3, 3), (1000, interleaved_timing.SETTLING_SWEEPS)])
-def test_samples_count_once_the_heap_has_stopped_growing(cpu, growing, waited):
+@pytest.mark.parametrize(("growing", "waited"), [(0, 0), (3, 3), (1000, interleaved_timing.SETTLING_SWEEPS)])
+def test_samples_count_once_the_heap_has_stopped_growing(monkeypatch, growing, waited):
+    """The samples are scripted, since a real heap may also grow by itself. Each one's time is its number."""
+    samples = ({0: Sample(number, 0, 0, grew=number < growing)} for number in itertools.count())
+    monkeypatch.setattr(interleaved_timing, "_sample_case", lambda *_: next(samples))
+    series = interleaved_timing.Series(mock.Mock(), [{}], "last")
+    session = mock.Mock(**{"context.card": device.CPU, "context.policy": stats.CPU})
+    interleaved_timing._sample(session, [series], lambda times: len(times) == 4, seconds=600)
+    assert series.times == list(range(waited, waited + 4))
+
+
+def test_a_worker_reports_that_its_heap_grew(cpu):
+    """Some of its timed calls are then checked, and not counted as samples."""
     source = """import mmap, sys
-calls = 0
 def custom_kernel(data):
-    global calls
-    calls += sys._getframe(1).f_locals["style"] == "timed"
-    if 0 < calls <= GROWING:
+    if sys._getframe(1).f_locals["style"] == "timed":
         mmap.mmap(-1, 1 << 20).write(bytes(1 << 20))
     return data[0].sum()
 """
-    steady, result = (cpu.evaluate(Job(source.replace("GROWING", str(n)))) for n in (0, growing))
-    assert result.samples == steady.samples
-    assert 1 <= result.checks - steady.checks <= waited
+    result = cpu.evaluate(Job(source))
+    assert result.checks > len(tasks.load("vectorsum", torch.device("cpu")).tests()) + result.samples
 
 
 def test_a_large_temporary_stops_costing_fresh_pages(cpu):

@@ -47,6 +47,33 @@ def test_the_interval_holds_the_true_mean_95_times_in_100():
     assert sum(abs(e.mean - 75) < e.error for e in estimates) == pytest.approx(950, abs=25)
 
 
+@pytest.mark.parametrize(
+    ("policy", "processes", "samples", "noise", "luck"),
+    [
+        (GPU, 1, 3, 0.02, 0),
+        (stats.CPU, 1, 3, 0.3, 0),  # So noisy that ordinary samples are taken for outliers.
+        (GPU, 1, 60, 0.002, 0.001),
+        (GPU, 2, 150, 0.01, 0.01),  # Processes differ by far more than the margin allows for.
+        (stats.CPU, 3, 3, 0.1, 0.1),
+    ],
+)
+def test_the_interval_covers_with_few_samples_and_lucky_processes(policy, processes, samples, noise, luck):
+    chance, covered = random.Random(2), 0
+    for _ in range(1000):
+        means = [chance.gauss(1, luck) for _ in range(processes)]
+        taken = [[chance.gauss(mean, noise) for _ in range(samples)] for mean in means]
+        mean = stats.estimate([sample for part in taken for sample in part], policy).mean
+        covered += abs(mean - 1) < stats.interval(taken, policy)
+    assert 935 <= covered <= 990  # 950, less twice the standard error of 1,000 trials.
+
+
+def test_a_baseline_that_stalls_gives_no_gain():
+    ours, stalling = [[100.0] * 100] * 3, [[100.0, 4000.0] * 50] * 3
+    assert stats.speed(ours, [stalling], stats.CPU) == "too_close"
+    assert stats.speed(ours, [[[200.0] * 100] * 3, stalling], stats.CPU) == "too_close"
+    assert stats.speed([[50.0] * 100] * 3, [ours, stalling], stats.CPU) == "faster"
+
+
 @given(times)
 def test_an_estimate_lies_among_its_samples_in_any_order(samples):
     estimate = stats.estimate(samples, GPU)
