@@ -76,8 +76,8 @@ def main() -> None:
     }.items():
         table.row(role, *(counts[verdict] for verdict in VERDICTS))
     table.note(f"{sum(busy_cores.WARNING in result.warnings for result in results)} warned of the load.")
-    for failure, count in Counter(each.status for each in results if each.status != "ok").items():
-        table.note(f"{count} gave no verdict, and were {failure}.")
+    for failure, count in Counter(each.reason for each in results if each.status != "ok").items():
+        table.note(f"{count} gave no verdict: {failure}")
 
 
 if __name__ == "__main__":

@@ -103,12 +103,12 @@ def compare(ours: Rounds, theirs: Rounds, policy: Policy) -> Comparison:
 
 
 def speed(ours: Rounds, baselines: Sequence[Rounds], policy: Policy) -> Speed:
-    """The verdict against the first of the baseline's forms. A gain also beats the others at their best."""
-    verdict = compare(ours, baselines[0], policy).verdict
-    if verdict == "slower":
+    """A gain is over the first of the baseline's forms, and the others at their best. A loss is to all."""
+    verdicts = [compare(ours, each, policy).verdict for each in baselines]
+    if set(verdicts) == {"slower"}:
         return "slower"
     beats_all = all(_undisturbed_gain(ours, each) > policy.margin for each in baselines)
-    return "faster" if verdict == "faster" and beats_all else "too_close"
+    return "faster" if verdicts[0] == "faster" and beats_all else "too_close"
 
 
 def confirmed_speed(result: Result, gpu: str) -> Speed | None:

@@ -71,6 +71,7 @@ def test_a_baseline_that_stalls_gives_no_gain():
     ours, stalling = [[100.0] * 100] * 3, [[100.0, 4000.0] * 50] * 3
     assert stats.speed(ours, [stalling], stats.CPU) == "too_close"
     assert stats.speed(ours, [[[200.0] * 100] * 3, stalling], stats.CPU) == "too_close"
+    assert stats.speed(stalling, [ours, stalling], stats.CPU) == "too_close"
     assert stats.speed([[50.0] * 100] * 3, [ours, stalling], stats.CPU) == "faster"
 
 
