@@ -3,9 +3,11 @@
 import contextlib
 import os
 import platform
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -28,7 +30,7 @@ def versions() -> dict[str, str]:
 
 
 def calibrate(card: Card, task: Task) -> Machine:
-    machine = Machine(card.short_name, card.name, card.key, versions())
+    machine = Machine(card.short_name, _cpu_name() if card == CPU else card.name, card.key, versions())
     if card == CPU:
         return replace(machine, architecture=platform.machine(), processors=len(os.sched_getaffinity(0)))
     properties = torch.cuda.get_device_properties(0)
@@ -51,6 +53,12 @@ def calibrate(card: Card, task: Task) -> Machine:
         hidden_us=_time_us(lambda: flush.fill_(1), flush),
         floor_us=launch_us + sum(traffic) / read_rate if traffic else None,
     )
+
+
+def _cpu_name() -> str:
+    """The name is part of a machine's identity, so that two kinds of CPU do not share a baseline."""
+    models = re.findall(r"(?m)^(?:model name|CPU part)\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"CPU ({', '.join([*models[:1], torch.backends.cpu.get_cpu_capability()])})"
 
 
 def least_possible_us(machine: Machine, traffic: tuple[int, int] | None) -> float:
