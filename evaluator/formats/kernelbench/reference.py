@@ -1,6 +1,7 @@
 """The reference model, and what a few trial calls show of it: its dtypes, randomness, writes and state."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -111,4 +112,4 @@ def may_fail() -> Iterator[None]:
 
 
 def _generator_states() -> tuple[object, ...]:
-    return rounding.generator_states(), random.getstate(), repr(numpy.random.get_state()[1:3])
+    return rounding.generator_states(), random.getstate(), pickle.dumps(numpy.random.get_state())
