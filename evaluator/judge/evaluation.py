@@ -14,7 +14,7 @@ from ..protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageEr
 from ..sandbox import layers
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
-from . import interleaved_timing, memory, other_baselines, reasons, stats, task_check, tools, verdict
+from . import floor, interleaved_timing, memory, other_baselines, reasons, stats, task_check, tools, verdict
 from .calibration import calibrate
 from .gpu_lock import GpuLock
 from .interleaved_timing import Series
@@ -41,6 +41,7 @@ class Judge:
             if not task.trusted:
                 warnings += task_check.examine(task)
                 torch.cuda.empty_cache()
+            machine = replace(machine, floor_us=floor.estimate(task, machine))
             self.context = JudgeContext(card, task, forks, machine)
             try:
                 _time_baseline(Session(self.context, Job(task.baseline), lock))

@@ -99,8 +99,8 @@ def estimate(task: Task, machine: Machine) -> float | None:
 
 def count_work(task: Task, case: Case) -> Work:
     with running(task, case):
-        data = task.generate(case, 1)
-        with Work() as work:
+        data, work = task.generate(case, 1), Work()
+        with work:
             output = task.reference(data)
         work.returned(output)
     return work

@@ -1,0 +1,41 @@
+"""The floor counts what a call must move and compute, and nothing that fusion could save."""
+
+import pytest
+import torch
+
+from evolve.evaluator import device, tasks
+from evolve.evaluator.judge import calibration, floor
+
+X, WEIGHT, TABLE, CACHE = torch.ones(8, 16), torch.ones(32, 16), torch.ones(1000, 16), torch.ones(100, 16)
+ROWS = torch.arange(8)
+
+
+@pytest.mark.parametrize(
+    ("call", "reads", "writes", "flops"),
+    [
+        (lambda: (X.relu() + X).exp_(), 512, 512, 0),
+        (lambda: torch.nn.functional.linear(X, WEIGHT).sum(), 512 + 2048, 4, 2 * 8 * 16 * 32),
+        (lambda: torch.mm(X, WEIGHT.T, out=CACHE[:16].view(8, 32)), 512 + 2048, 1024, 2 * 8 * 16 * 32),
+        (lambda: TABLE[0] + TABLE[1], 128, 64, 0),
+        (lambda: torch.nn.functional.embedding(ROWS, TABLE), 64 + 512, 512, 0),
+        (lambda: CACHE[:8].copy_(X), 512, 512, 0),
+        (lambda: CACHE.index_copy_(0, ROWS, X), 64 + 512, 512, 0),
+        (lambda: torch.zeros_like(X), 0, 512, 0),
+    ],
+)
+def test_work(call, reads, writes, flops):
+    with floor.Work() as work:
+        output = call()
+    work.returned(output)
+    assert (work.reads.total(), work.writes.total(), work.flops.total()) == (reads, writes, flops)
+
+
+def test_an_estimate_is_ranked_as_the_score_is_and_rejects_nothing():
+    task = tasks.load("conv2d", torch.device("cpu"))
+    machine = calibration.calibrate(device.CPU, task)
+    last = floor.estimate(task, machine)
+    task.ranking = "geom"
+    geometric = floor.estimate(task, machine)
+    task.ranking = "mean"
+    assert 0 < geometric < floor.estimate(task, machine) < last
+    assert calibration.least_possible_us(machine, task.traffic(task.ranked()[-1])) == 0
