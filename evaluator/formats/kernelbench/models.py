@@ -1,5 +1,6 @@
 """Builds and calls a KernelBench model as KernelBench does. The judge and the worker both use this."""
 
+import contextlib
 import difflib
 import importlib
 import inspect
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from ...protocol import Fault, Json
 from .. import state
 from . import weights
+from .gain import Gain
 
 SEED = 42  # KernelBench's, so that `Model` and `ModelNew` draw the same weights.
 OTHER_SEED = 43
@@ -83,7 +85,7 @@ class Runner:
     """A model on the device. It stays in training mode, as KernelBench leaves it."""
 
     def __init__(
-        self, kind: Callable[..., Any], problem: ModuleType, setup: Setup, varied: Any = None
+        self, kind: Callable[..., Any], problem: ModuleType, setup: Setup, varied: Any = None, gain: float = 1
     ) -> None:
         """With `varied`, a list of weights, it gets other values for those and for its random ones."""
         self.kind, self.problem, self.setup = kind, problem, setup
@@ -93,16 +95,16 @@ class Runner:
             model = self.build(SEED)
         else:
             model = weights.build_varied(
-                lambda: self.build(OTHER_SEED), [weights.Weight(*each) for each in varied]
+                lambda: self.build(OTHER_SEED, gain), [weights.Weight(*each) for each in varied]
             )
         self.model = self._placed(model)
         self._checkpoint = state.Checkpoint(self.model) if setup.resets else None
 
-    def build(self, weight_seed: int) -> Any:
+    def build(self, weight_seed: int, gain: float = 1) -> Any:
         seed()
         args, kwargs = tree_map_only(torch.Tensor, self.setup.cast, constructor_arguments(self.problem))
         seed(weight_seed)
-        with torch.no_grad():
+        with torch.no_grad(), Gain(gain) if gain != 1 else contextlib.nullcontext():
             return self.kind(*args, **kwargs)
 
     def _placed(self, model: Any) -> Any:
@@ -121,7 +123,7 @@ class Runner:
 
     def __call__(self, data: Any) -> Any:
         if isinstance(data, dict):
-            return Runner(self.kind, self.problem, self.setup, data["weights"]).in_a_row(data)
+            return Runner(self.kind, self.problem, self.setup, data["weights"], data["gain"]).in_a_row(data)
         if self.setup.is_random:
             *data, call_seed = data
             seed(call_seed)

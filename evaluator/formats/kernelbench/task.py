@@ -40,7 +40,8 @@ it writes the same values into its inputs, and updates the same buffers, such as
 - Every element must be within `atol + {law:g} * |expected|`, where `atol` is {law:g}, or 1% of the standard \
 deviation of the expected tensor if that is less. Integers must be equal.
 - It is also checked, but not timed, on inputs that are signed, negated, or scaled by 3 or by 0.01, and with \
-other weights, in which a norm's ones and zeros take other values and signs. There, every element must be \
+other weights, in which a norm's ones and zeros take other values and signs, and random draws may be wider. \
+There, every element must be \
 within 2% of `|expected|` plus 2% of the standard deviation. So assume no sign, range or initial value."""
 PRECISIONS = {
     "fp32": "On a GPU, `Model`'s matrix products are in full float32, and its convolutions may use TF32.",

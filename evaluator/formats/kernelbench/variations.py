@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ... import rounding
-from ...closeness import is_inexact, pieces, tensors
+from ...closeness import is_inexact, pieces, spread, tensors
 from ...protocol import Json
 from .. import state
 from . import models, weights
@@ -23,6 +23,9 @@ DEVIATIONS = (2.0, 0.5)  # 2.0 reaches every activation's nonlinear part. Long p
 MAX_DRAWS_TRIED = 8
 CALLS = 3  # Of a model with state. A small input gets more, since state can take a while to matter.
 MORE_CALLS, SMALL_BYTES = 12, 1 << 20
+GAINS = (1.5, 2, 2.5)  # For the random weights. A layer with a ReLU keeps its input's size at about 2.5.
+DEEP = 4  # The fewest weight matrices at which the input may fade out.
+LIVE_SHARE = 0.05  # Of the output's standard deviation, that has to come from the input.
 TF32_MASK = -1 << 13
 # These have a device-side assert on the range of their input, which would kill the CUDA context.
 ASSERTING = re.compile(r"\b(BCELoss|binary_cross_entropy|bernoulli_?|multinomial|poisson)\b")
@@ -33,6 +36,9 @@ class Variations:
         self._reference, self._check, self._finite = reference, check, _finite_share(sample)
         self._asserts = bool(ASSERTING.search(source))
         self.warnings: list[str] = []
+        self._allows_tf32 = True
+        # A TF32 kernel fails on the problem's own inputs if they are unstable, so no variation need pass one.
+        self._allows_tf32 = bool(self._first_fair([Variation()]))
         found = {SIGNED: self._signed()}
         for name, scale in SCALES.items():
             found[name] = self._first_fair([Variation(scale)] if not self._asserts or 0 < scale < 1 else [])
@@ -47,7 +53,7 @@ class Variations:
     def generate(self, seed: int) -> Json:
         """What `Runner` takes for the case with varied weights."""
         calls = [self._reference.generate(seed + call, self._inputs) for call in range(self.calls)]
-        return {"weights": self._weights, "state": self._state, "calls": calls}
+        return {"weights": self._weights, "gain": self._gain, "state": self._state, "calls": calls}
 
     def call(self, data: Json) -> Json:
         assert self.runner
@@ -80,7 +86,7 @@ class Variations:
         )
 
     def _vary_weights(self) -> None:
-        reference, problem = self._reference, self._reference.problem
+        reference = self._reference
         is_small = sum(each.nbytes for each in tensors(reference.generate(1))) < SMALL_BYTES
         self.calls = (
             1 if not reference.carried else MORE_CALLS if is_small and reference.setup.resets else CALLS
@@ -89,15 +95,41 @@ class Variations:
         for attempt in self._attempts(found):
             self._weights, self._inputs = attempt
             with may_fail():
-                self.runner = models.Runner(problem.Model, problem, reference.setup, self._weights)
-                self._fresh, self._state = state.Checkpoint(self.runner.model), list[Any]()
+                model = self._build(1)
                 if self._is_fair(self.generate(1), self.call):
-                    self._state = self._state_after_calls(self.runner.model)
+                    if (
+                        sum(each.dim() > 1 for each in model.parameters()) >= DEEP
+                        and not self._input_matters()
+                    ):
+                        model = self._amplified()
+                    self._state = self._state_after_calls(model)
                     if found and not self._weights:
                         self._warn("other values for the weights that start as constants", "is unstable")
                     return
         self.runner = None
         self._warn("other weights, or on several calls in a row", "fails, overflows or is unstable")
+
+    def _build(self, gain: float) -> Any:
+        problem, self._gain = self._reference.problem, gain
+        self.runner = models.Runner(problem.Model, problem, self._reference.setup, self._weights, gain)
+        self._fresh, self._state = state.Checkpoint(self.runner.model), list[Any]()
+        return self.runner.model
+
+    def _amplified(self) -> Any:
+        """The model with the least gain at which its input matters, or with none. It has been called."""
+        for gain in GAINS:
+            with may_fail():
+                model = self._build(gain)
+                if self._input_matters() and self._is_fair(self.generate(1), self.call):
+                    return model
+        model = self._build(1)
+        self.call(self.generate(1))
+        return model
+
+    def _input_matters(self) -> bool:
+        first, second = (_floats(self.call(self.generate(seed))) for seed in (1, 1 + self.calls))
+        both = zip(first, second, strict=True)
+        return any(spread(a.float() - b.float()) >= LIVE_SHARE * spread(a) for a, b in both)
 
     def _attempts(
         self, found: list[weights.Weight]
@@ -137,7 +169,7 @@ class Variations:
             answer = _floats(call(data))
             if _finite_share(answer) <= 0.9 * self._finite:
                 return False
-            if not self._check.mismatch(rough, answer, True, {}):
+            if not self._allows_tf32 or not self._check.mismatch(rough, answer, True, {}):
                 return True
             noise = rounding.allowances(answer, rounding.in_float64(lambda: _floats(call(data))))
             return not self._check.mismatch(rough, answer, True, noise)

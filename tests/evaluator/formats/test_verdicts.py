@@ -54,6 +54,7 @@ LINEAR, NORM, BATCH_NORM = (
 )
 ONES, ZEROS = "nn.Parameter(torch.ones(12))", "nn.Parameter(torch.zeros(12))"
 STATISTICS = "self.register_buffer('var', torch.ones(12)); self.register_buffer('mean', torch.zeros(12))"
+DEEP = "self.net = nn.Sequential(*[nn.Linear(64, 64) for _ in range(18)])"
 HIDDEN = f"{LINEAR}; self.h = torch.zeros(24, 12)"
 # The reference's __init__, forward and inputs. Then solutions: __init__ or None for the same, forward, and
 # words of the refusal or None for a right one.
@@ -113,6 +114,25 @@ TASKS = {
         (None, "torch.addcmul(self.b, x, self.s)", None),
         (None, "x * 2 + self.b", "varied weights"),
         (None, "x * self.s", "varied weights"),
+    ),
+    "a deep model whose input fades out": (
+        (DEEP, "self.net(x.relu())", "torch.rand(8, 64)"),
+        (
+            "draw = lambda *shape: nn.Parameter((torch.rand(shape) - 0.5) / 4); "
+            "self.p = nn.ParameterList(draw(*shape) for _ in range(18) for shape in [(64, 64), (64,)])",
+            "x = x.relu(); [x := x.half().float() @ w.T + b for w, b in zip(self.p[::2], self.p[1::2])]; x",
+            None,
+        ),
+        (None, "self.net(x)", "varied weights"),
+    ),
+    "a model too unstable for TF32": (
+        (BATCH_NORM, "self.n((x * 1000).sin())", X),
+        (None, "self.n((x.T * 1000).sin().T.contiguous())", None),
+        (
+            None,
+            "F.batch_norm((x * 1000).sin(), None, None, self.n.weight, self.n.bias, True)",
+            "running_mean",
+        ),
     ),
     "a causal mask": (
         ("self.register_buffer('m', torch.ones(24, 12).tril())", "x * self.m", X),
