@@ -91,7 +91,7 @@ class Judge:
             reason = reasons.shorten(fault.reason)
             if fault.status in ("wrong", "crashed", "compile_error"):
                 reason += reasons.architecture_hint(job.source, machine.architecture)
-            return Result(fault.status, reason, baseline_us=machine.baseline_us)
+            return Result(fault.status, reason, baseline_us=machine.baseline_us, inductor=fault.inductor)
         except Exception as error:  # noqa: BLE001 - a fault of the judge is the machine's, not the kernel's
             return reasons.judge_failure(error)
 

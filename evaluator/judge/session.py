@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..device import CPU, Card
-from ..protocol import Job, Machine
+from ..protocol import Fault, Job, Machine
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
 from . import busy_cores, stats
@@ -68,6 +68,9 @@ class Session:
         try:
             worker.start(context.forks, f"{context.machine.name} {context.machine.versions}", wrapper, script)
             yield worker
+        except Fault as fault:
+            fault.inductor = worker.inductor
+            raise
         finally:
             worker.close()
             context.workers.discard(worker)

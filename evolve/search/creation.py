@@ -10,7 +10,7 @@ from pathlib import Path
 from ..evaluator import device, formats, tasks
 from ..evaluator.formats.built_in import SEEDS as SEEDS
 from ..evaluator.formats.built_in import built_in_seeds as built_in_seeds
-from ..evaluator.protocol import Problem, UsageError
+from ..evaluator.protocol import COMPILED_NAME, Problem, UsageError
 from ..programs import program
 from ..settings import Settings
 from ..storage import folders
@@ -44,7 +44,9 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Path:
             if queue_only:
                 archive.describe(archive.brief)
             for name, source in seeds:
-                archive.add(source, "seed", name)
+                seed = archive.add(source, "seed", name)
+                if name == COMPILED_NAME:  # A model cannot mend what the compiler generates.
+                    store.save(replace(seed, repairs=0))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 import synthetic
-from driving import SUM
+from driving import SUM, saved
 
+from evolve import Run
 from evolve.evaluator.protocol import Problem, Result
 from evolve.export import export
 from evolve.proposers.agent import Study
@@ -79,3 +80,14 @@ def test_a_prompt_shows_inductors_code_though_the_check_refused_it(kernelbench):
     study = Study(kernelbench, Settings())
     prompt = [study.ask() for _ in range(2)][-1].prompt
     assert "def fused_0" in prompt and "is the less exact" in prompt
+
+
+def test_no_prompt_is_spent_on_repairing_the_compiled_seed():
+    problem = saved("p.py", PROBLEM.format("") + "def get_init_inputs(): ...\n")
+    run = Run.create(task=problem, gpu="h100", queue_only=True)
+    archive, (eager, compiled) = run._archive, run.candidates
+    archive.move_to(synthetic.CARD, archive.brief)
+    archive.record(eager, "screen", synthetic.timed(100))
+    archive.record(compiled, "screen", Result("wrong", "not close", inductor="def fused_0(): ..."))
+    ticket = run.ask()
+    assert ticket.operator != "repair" and ticket.parent == eager.id and "def fused_0" in ticket.prompt

@@ -297,7 +297,7 @@ def test_a_missing_package_matters_only_where_the_task_runs():
     Path("set/common.py").write_text("from absent_package.ops import check\n")
     problem = formats.find("set/double")
     assert formats.brief(problem, torch.device("cuda")).name == "double"
-    with pytest.raises(UsageError, match=r"the package absent_package, which its helpers\.py imports"):
+    with pytest.raises(UsageError, match=r"the package absent_package, which its \.\./common\.py, line 1,"):
         formats.load(problem, torch.device("cpu"))
 
 
