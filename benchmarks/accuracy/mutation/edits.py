@@ -119,11 +119,20 @@ def reordered(func: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
+class WideResults(TorchFunctionMode):
+    """Widens the float32 tensors that `forward` itself creates. Random ones keep the values of their draw."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.double() if torch.is_tensor(result) and result.dtype == torch.float32 else result
+
+
 def in_double(model: Any, forward: Any, inputs: Any) -> Any:
     """Computes in float64, and rounds the outputs, the writes and the state to float32."""
     wide = cast_floats(inputs, torch.float64)
     cast_model(model, torch.float64)
-    output = forward(*wide)
+    with WideResults():
+        output = forward(*wide)
     cast_model(model, torch.float32)
     for given, used in zip(inputs, wide, strict=True):
         if used is not given and used._version:

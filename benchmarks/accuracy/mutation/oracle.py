@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .edits import cast_floats, cast_model
+from .edits import WideResults, cast_floats, cast_model
 from .shrinking import build, execute
 
 # The factors for the random weights and inputs. None keeps the problem's own.
@@ -55,6 +55,7 @@ def _effects(model: Any, source: str, seed: int, weights: float | None, inputs: 
         for each in data if inputs else ():
             if torch.is_tensor(each) and each.is_floating_point():
                 each.normal_(0, inputs)
-        effects += [model(*data), data]
+        with WideResults():
+            effects += [model(*data), data]
     effects += [*model.buffers(), *filter(torch.is_tensor, vars(model).values())]
     return [each.clone() for each in tree_leaves(effects) if torch.is_tensor(each) and each.numel()]
