@@ -136,6 +136,8 @@ class Result:
     verdict: Speed | None = None  # Against the baseline, if the two were timed in turn.
     compiled_us: float | None = None  # The time of `torch.compile`, to set beside `baseline_us`.
     tf32_us: float | None = None  # The baseline's time if it may use TF32.
+    peak_bytes: int | None = None  # Held in tensors by one call of the last case, beyond its inputs.
+    baseline_peak_bytes: int | None = None
 
     @property
     def score(self) -> float | None:
@@ -172,6 +174,8 @@ class Brief:
     timed: list[str] = field(default_factory=list)  # Its ranked cases.
     tested: list[str] = field(default_factory=list)  # Its cases that are checked and not timed.
     gpus: list[str] = field(default_factory=list)  # The leaderboard's GPUs, as a problem set lists them.
+    entry_point: str | None = None  # The function that a candidate defines, if the task itself names it.
+    facts: Json = field(default_factory=dict)  # What the judge learned by running the task, for an export.
 
     def __post_init__(self) -> None:
         # A user's task has a leaderboard only if it is listed for some GPU. Older runs stored one regardless.

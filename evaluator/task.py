@@ -52,6 +52,8 @@ class Task(ABC):
     baseline_name: str
     compiled: str | None = None  # The source of the baseline under `torch.compile`, which is timed beside it.
     baseline_tf32: str | None = None  # The source of the baseline with TF32 allowed. Only a GPU times it.
+    compiled_is_baseline = False  # Whether `compiled` becomes the baseline in the cases where it is faster.
+    shows_memory = False  # Whether a comparison also measures peak memory.
     outputs: ClassVar[tuple[int, ...]] = ()  # Which tensors of the input are buffers for the result.
     trusted = True  # Whether the task's code is evolve's own. A user's task is checked before it is used.
     tolerance = 0.0  # Both relative and absolute, for the default `mismatch`.
@@ -107,6 +109,10 @@ class Task(ABC):
             return None
         exact = rounding.in_float64(lambda: (self.reference(data), before)[1])
         return difference(got, wanted, rtol, max(atol, rounding.allowances(wanted, exact).get("", 0)))
+
+    def take_faster_baseline(self, eager: Sequence[float], compiled: Sequence[float]) -> None:
+        """Set `baseline`, given the time of each ranked case. Called if `compiled_is_baseline`."""
+        raise NotImplementedError
 
     def write_tolerance(self, case: Case) -> float:
         """As a share of the largest change. A task's own check says nothing of writes, so this is wide."""

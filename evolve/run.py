@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from . import proposers
+from .evaluator import attachments
 from .evaluator.protocol import UsageError
 from .executors import Executor, open_executor, placing
 from .export import Export, export
@@ -47,7 +48,13 @@ class Run:
 
     @classmethod
     def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
-        """Make a run and queue its seeds. With `queue_only`, its GPU need not be here."""
+        """Make a run and queue its seeds. With `queue_only`, its GPU need not be here.
+
+        `task` may be a function or a Module, with `examples` of its arguments.
+        """
+        objects = _given({"examples": options.pop("examples", None)})
+        if not isinstance(code := options.get("task"), str | Path | None):
+            objects["code"], options["task"] = code, getattr(code, "__name__", type(code).__name__)
         settings = resolve({}, (), options)
         proposers.check(settings)
         if settings.prompts:
@@ -56,7 +63,9 @@ class Run:
             llm.connect(settings)
         if not queue_only:
             settings = replace(settings, gpu=placing.kind(settings))
-        run = cls(creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray)))
+        run = cls(
+            creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray), **objects)
+        )
         run._update_settings(options)
         return run
 
@@ -129,7 +138,9 @@ class Run:
                 log.warning(f"Stopped early: {why}.")
         return [each for each in self._archive.candidates(since=before) if each.origin == "llm"]
 
-    def export(self, path: str | Path, id: str | None = None, **options: Any) -> Export:
+    def export(
+        self, path: str | Path, id: str | None = None, form: str | None = None, **options: Any
+    ) -> Export:
         """Write the best kernel, or the one with this id. If it has only been screened, confirm it first."""
         candidate = self.best if id is None else self._archive.candidate(id)
         if candidate is None:
@@ -141,7 +152,7 @@ class Run:
         if candidate.status != "ok":
             cause = f" ({candidate.reason})" if candidate.reason else ""
             raise UsageError(f"{candidate.id} is {candidate.status}{cause}. Export one that is ok.")
-        return export(self._archive, candidate, user_path(path))
+        return export(self._archive, candidate, user_path(path), form)
 
     def _confirm(self, candidate: Candidate, settings: Settings) -> Candidate:
         gpu = placing.moved(self._archive.gpu, settings, asked=False)
@@ -185,6 +196,7 @@ class Run:
     @contextlib.contextmanager
     def _executor(self, gpu: str, settings: Settings) -> Iterator[Executor]:
         problem, last = self._archive.problem, self._archive.machine
+        attachments.restore(problem, self.folder)
         with open_executor(
             problem, gpu, settings, [self.folder.resolve()], last.uuid if last else None
         ) as executor:

@@ -19,7 +19,7 @@ from .programs import program
 from .support.files import user_path
 
 DEFAULT_BUDGET_SECONDS = 300.0
-OF_THE_TASK = ("precision",)  # They change how the task is read.
+OF_THE_TASK = ("precision", "args", "dim", "backward", "compile")  # They change how the task is read.
 FIXED = ("task", *OF_THE_TASK, "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
 PLACE = ("workers", "devices", "ray")  # Not stored, because a run's folder moves between machines.
 PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
@@ -49,6 +49,10 @@ DEEP_KEY = re.compile(r"(?:\.[^.\n=]{1,12}+){200}")  # tomllib takes quadratic t
 class Settings:
     task: str | None = None
     precision: str | None = None
+    args: str | None = None
+    dim: str | None = None
+    backward: bool | None = None
+    compile: bool | None = None  # False leaves `torch.compile` out, as a seed and as a baseline.
     gpu: str = "auto"
     seed_file: tuple[str, ...] = ()
     name: str | None = None
@@ -86,7 +90,7 @@ class Settings:
 
     @property
     def task_options(self) -> Json:
-        return {name: value for name in OF_THE_TASK if (value := getattr(self, name))}
+        return {name: value for name in OF_THE_TASK if (value := getattr(self, name)) is not None}
 
     def with_(self, options: Mapping[str, object], where: str | None = None) -> Self:
         """An option that is None was not given. `where` names the file that they are from."""
@@ -143,7 +147,11 @@ def read_config(path: Path) -> Json:
         raise UsageError(f"{path} is not TOML: {error}. {example}") from None
     parsed = asdict(Settings().with_(options, str(path)))
     options = {name: parsed[name] for name in (key.replace("-", "_") for key in options)}
-    if "task" in options and options["task"] not in tasks.names():
+    if (
+        "task" in options
+        and options["task"] not in tasks.names()
+        and not re.fullmatch(r"[\w.]+(?<!\.py):\w+", options["task"])
+    ):
         task = path.parent / user_path(options["task"])
         if os.path.exists(task) or not options["task"].isidentifier():  # noqa: PTH110 - else a misspelt name
             options["task"] = task
@@ -243,6 +251,10 @@ def _price(value: Any) -> tuple[float, float]:
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "task": (_text, "a task's name or path"),
     "precision": (lambda value: PRECISIONS[_word(value)], "fp32, tf32, fp16 or bf16"),
+    "args": (_text, "the arguments, such as 'bf16[B,1536], 1e-6'"),
+    "dim": (lambda value: "; ".join(_texts(value)) or None, "a range as B=1..4096, or sizes as B=16,4096"),
+    "backward": (lambda value: _flag(value) or None, "true or false"),
+    "compile": (lambda value: None if _flag(value) else False, "true or false"),
     "gpu": (_word, "auto, cpu, or a GPU's name such as h100"),
     "seed_file": (lambda value: tuple(map(_path, _texts(value))), "a path, or a list of paths"),
     "name": (_text, "a name for the run's folder"),

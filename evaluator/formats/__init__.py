@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..task import Task
 
 # Each is a module here that defines `FORMAT`. The first to recognise a task reads it.
-NAMES = ("built_in", "kernelbench", "gpu_mode")
+NAMES = ("built_in", "function", "kernelbench", "gpu_mode")
 
 
 def get(name: str) -> Format:
@@ -35,11 +35,11 @@ def accepted() -> str:
 
 
 def find(task: str, **options: Any) -> Problem:
-    """Runs none of the task's code, and imports no torch."""
+    """Only for a function or a Module does this import torch, or run any of the task's code."""
     target = Target(task, options)
     for each in map(get, NAMES):
         if each.recognises(target):
-            for name in options.keys() - each.options:
+            for name in options.keys() - {*each.options, "compile"}:
                 users = " or ".join(other.accepts for other in map(get, NAMES) if name in other.options)
                 raise UsageError(f"--{name} is for {users}, and {task} is not one. Leave it out.")
             return _located(each.read(target), target.path)

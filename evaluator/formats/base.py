@@ -29,7 +29,7 @@ class Target:
 
 
 class Format(ABC):
-    """One way to state a task. No method imports torch or runs the task's own code."""
+    """One way to state a task. A method imports torch or runs the task's own code only if it says so."""
 
     accepts: str  # What `--task` names, in words for a message.
     task: str  # As `module:name`, what builds the `Task` from a problem and a device. It may import torch.

@@ -43,6 +43,8 @@ class Judge:
                 torch.cuda.empty_cache()
             machine = replace(machine, floor_us=floor.estimate(task, machine))
             self.context = JudgeContext(card, task, forks, machine)
+            if task.compiled and task.compiled_is_baseline:
+                warnings += other_baselines.take_faster(self.context, lock)
             try:
                 _time_baseline(Session(self.context, Job(task.baseline), lock))
             except Fault as fault:
@@ -161,6 +163,7 @@ def compare(session: Session) -> Result:
     samples = math.ceil((policy.confirmed if job.mode == "confirm" else policy.compared) / policy.rounds)
     rounds: list[list[Series]] = []  # In each: the program, the baseline's forms, and any rival.
     comparison, smaller = None, []
+    peaks: tuple[int | None, int | None] = None, None
     _run_as_script(session)
     session.look_at_cores()
     sources = session.baselines()
@@ -192,8 +195,12 @@ def compare(session: Session) -> Result:
                     fastest = _fastest_first(session, rounds, len(sources))[0][-1].worker
                     unranked = context.task.benchmarks()[: -len(ranked)]
                     smaller = [_time_case(session, [workers[0], fastest], case) for case in unranked]
+                    for worker in (workers[0], fastest) if context.task.shows_memory else ():
+                        worker.call(session.trial(ranked[-1]), "plain", memory=True)
+                    peaks = workers[0].peak_bytes, fastest.peak_bytes
     baselines = _fastest_first(session, rounds, len(sources))
     result = verdict.against_baseline(session, [measured[0] for measured in rounds], baselines)
+    result = replace(result, peak_bytes=peaks[0], baseline_peak_bytes=peaks[1])
     return replace(result, comparison=comparison, cases=smaller + result.cases)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from ..device import CPU
 from ..protocol import COMPILED_NAME, TF32_NAME, Fault, Job, Result
 from ..task import Case, Task
-from . import interleaved_timing, reasons, verdict
-from .session import Session
+from . import interleaved_timing, reasons, stats, verdict
+from .gpu_lock import GpuLock
+from .session import JudgeContext, Session
 from .trial import Trial
 
 SECONDS = 4.0
@@ -32,6 +33,22 @@ def add_to(result: Result, session: Session) -> Result:
             warnings += notes
         times.append(share and share * result.baseline_us)
     return replace(result, compiled_us=times[0], tf32_us=times[1], warnings=warnings)
+
+
+def take_faster(context: JudgeContext, lock: GpuLock) -> list[str]:
+    """Make `torch.compile` the baseline in each case where it is faster. Returns any warning."""
+    task = context.task
+    assert task.compiled
+    session, share = _LenientSession(context, Job(task.compiled), lock), None
+    times, warnings = _case_times(session, COMPILED_NAME)
+    if times:
+        compiled, eager = times
+        if not session.refusals:
+            task.take_faster_baseline(eager, compiled)
+        fastest = eager if session.refusals else list(map(min, eager, compiled))
+        share = stats.rank(compiled, task.ranking) / stats.rank(fastest, task.ranking)
+    context.other_baselines[task.compiled] = share, []
+    return warnings
 
 
 class _LenientTrial(Trial):
@@ -60,6 +77,15 @@ class _LenientSession(Session):
 
 def _measure(session: _LenientSession, name: str) -> tuple[float | None, list[str]]:
     """The job's time as a share of the baseline's, and any warning."""
+    times, warnings = _case_times(session, name)
+    ours, baseline = (stats.rank(each, session.context.task.ranking) for each in times) if times else (0, 0)
+    return ours / baseline if times else None, warnings
+
+
+def _case_times(
+    session: _LenientSession, name: str
+) -> tuple[tuple[list[float], list[float]] | None, list[str]]:
+    """The job's time in each ranked case and the baseline's, and any warning."""
     task, samples = session.context.task, session.context.policy.compared
     session.look_at_cores()
     try:
@@ -76,6 +102,7 @@ def _measure(session: _LenientSession, name: str) -> tuple[float | None, list[st
             raise failure
     except Fault as fault:
         return None, [f"{name} could not be timed: {reasons.shorten(fault.reason)}"]
-    ours, *baselines = (verdict.score(session, [each]) for each in measured)
+    fastest = min(measured[1:], key=lambda each: verdict.score(session, [each]))
+    times = verdict.case_means(session, measured[:1]), verdict.case_means(session, [fastest])
     refused = f"{name} is timed, but the task's check refuses its output"
-    return ours / min(baselines), [f"{refused}: {reasons.shorten(why)}" for why in session.refusals]
+    return times, [f"{refused}: {reasons.shorten(why)}" for why in session.refusals]

@@ -52,6 +52,7 @@ class WorkerHandle:
         self.kernels: list[Kernel] = []
         self.assembly: list[dict[str, str]] = []
         self.inductor: str | None = None
+        self.peak_bytes: int | None = None
         self.footprint = 0  # Bytes of GPU memory, partly as the worker reports them.
         self._reserved = 0
         self._last_us: dict[str, float] = {}  # By case.
@@ -109,7 +110,7 @@ class WorkerHandle:
         if shared.is_cuda:
             torch.cuda.synchronize()
         request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size}
-        request |= dict.fromkeys(("watch", "assembly", "apart", "profile"), False) | flags
+        request |= dict.fromkeys(("watch", "assembly", "apart", "profile", "memory"), False) | flags
         request["compared"] = trial.compared
         started = time.perf_counter()
         reply = self._ask(request, f"at {case}")
@@ -159,6 +160,8 @@ class WorkerHandle:
                 ]
             if "inductor" in reply:
                 self.inductor = str(reply["inductor"])[:MAX_INDUCTOR_CHARACTERS]
+            if "peak" in reply:
+                self.peak_bytes = int(reply["peak"])
             self._reserved = int(reply.get("reserved", self._reserved))
             # A copy, which the worker cannot fix while it is being checked.
             output, written = (

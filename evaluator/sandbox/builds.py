@@ -51,6 +51,7 @@ def unpacked(files: dict[str, str]) -> Path:
     for name, text in files.items():
         draft = folder / f".{os.getpid()}"
         draft.write_text(text, encoding="utf-8")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         draft.replace(folder / name)
     return folder
 

@@ -16,7 +16,7 @@ from ..ipc import heap, layout
 from ..ipc.arena import PAGE, Arena, private
 from ..ipc.channel import Channel
 from ..protocol import Fault, Json, Status
-from . import inductor, timer
+from . import inductor, peak_memory, timer
 from .compilers import Compilers
 from .tamper_check import TamperCheck
 from .timer import CpuTimer, CudaTimer
@@ -58,6 +58,7 @@ class Worker:
         folder = Path.cwd() / "program"
         folder.mkdir()
         for name, text in request["files"].items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
         sys.path.insert(0, str(folder))
         sys.argv = ["submission.py"]
@@ -132,6 +133,8 @@ class Worker:
                 stack.enter_context(self._compilers.watch(reply, request["assembly"]))
             if request["watch"]:
                 stack.enter_context(inductor.watch(reply))
+            if request["memory"]:
+                stack.enter_context(peak_memory.watch(reply, self._device))
             if request["profile"]:
                 kernel = _profiled(kernel)
             times = self._timer.run(kernel, data, live, staged, snapshot, request["style"])

@@ -14,9 +14,7 @@ from .options import TARGET, TIMEOUT, AsJson
 
 File = Annotated[
     Path,
-    Argument(
-        metavar="FILE", parser=user_path, help="A Python file that defines custom_kernel(data), or ModelNew."
-    ),
+    Argument(metavar="FILE", parser=user_path, help="A Python file that defines the task's entry point."),
 ]
 Against = Annotated[
     Path | None,
@@ -26,9 +24,6 @@ FailIf = Annotated[
     Literal["slower"] | None,
     Option(metavar="slower", help="Exit 1 if it is slower than --against, or else than the baseline."),
 ]
-NoCompile = Annotated[
-    bool, Option("--no-compile", help="Do not time torch.compile, or the baseline with TF32.")
-]
 
 
 @options.taking(TARGET, TIMEOUT)
@@ -36,11 +31,10 @@ def check(
     file: File,
     against: Against = None,
     fail_if: FailIf = None,
-    no_compile: NoCompile = False,
     as_json: AsJson = False,
     **given: Any,
 ) -> None:
-    """Check one kernel, and time it as the leaderboard does.
+    """Check one kernel, and time it against the baseline.
 
     Example: evolve check mine.py --task vectorsum --against submission.py
     """
@@ -57,7 +51,7 @@ def check(
         timeout=settings.timeout,
         allow_input_writes=settings.allow_input_writes,
         submission_rules=settings.submission_rules,
-        with_compiled=not no_compile,
+        with_compiled=settings.compile is not False,
     )
     with Local(task, find_card(settings.gpu)) as executor:
         for warning in machine_warnings(executor.machine):
@@ -89,10 +83,7 @@ def _verdict(result: Result, machine: Machine, brief: Brief) -> str:
             lines.append(
                 f"{floor_gap(result.time_us, machine.floor_us)}, which is {microseconds(machine.floor_us)}"
             )
-    cases = [
-        [c.case, microseconds(c.time_us), f"baseline {microseconds(c.baseline_us)}"] for c in result.cases
-    ]
-    lines += [f"  {row}" for row in layout.table(cases, right=(1,)).splitlines()]
+    lines += layout.case_times(result)
     for kernel in dict.fromkeys(result.kernels):  # An autotuner launches each many times.
         lines.append(
             f"  {kernel.name[:50]}: {kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "

@@ -1,5 +1,7 @@
 """What `--json` prints. These fields are part of the command contract: add to them, but change none."""
 
+from dataclasses import asdict
+
 from ..evaluator.protocol import Json, Result
 from ..search.archive import Archive
 from ..storage import reading
@@ -40,6 +42,9 @@ def run_json(archive: Archive, candidates: list[Candidate]) -> Json:
         "compiled_us": result.compiled_us,
         "tf32_us": result.tf32_us,
         "verdict": result.verdict,
+        "cases": [asdict(case) for case in result.cases],
+        "peak_bytes": result.peak_bytes,
+        "baseline_peak_bytes": result.baseline_peak_bytes,
         "best": candidate_json(archive, leader) if leader else None,
         "candidates": [candidate_json(archive, candidate) for candidate in candidates],
         "confirmations": [_confirmation(each) for each in reading.confirmations(archive.store)],

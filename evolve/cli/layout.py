@@ -7,7 +7,8 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from ..support.text import plain
+from ..evaluator.protocol import Result
+from ..support.text import microseconds, plain
 from . import terminal
 
 NARROWEST, WIDEST = 24, 200  # The width of a shortened last column: on a narrow terminal, and in a pipe.
@@ -66,3 +67,11 @@ def _escape_formula(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + plain(cell)
+
+
+def case_times(result: Result) -> list[str]:
+    """A line for each timed case."""
+    rows = [
+        [c.case, microseconds(c.time_us), f"baseline {microseconds(c.baseline_us)}"] for c in result.cases
+    ]
+    return [f"  {row}" for row in table(rows, right=(1,)).splitlines()]

@@ -23,7 +23,14 @@ RUNS = Path("runs")
 # Name: the placeholder, and the help. A placeholder that ends in ... can be repeated, and None is a switch.
 Group = dict[str, tuple[str | None, str]]
 TARGET: Group = {
-    "task": ("TASK", "A name from `evolve tasks`, a GPU MODE problem folder, or a KernelBench file."),
+    "task": (
+        "TASK",
+        "Your MODULE:NAME, a name from `evolve tasks`, a GPU MODE folder or a KernelBench file.",
+    ),
+    "args": ("ARGS", "The arguments of your function or module, as in 'bf16[B,1536], i64[B]<32000, 1e-6'."),
+    "dim": ("SIZES...", "A dimension of --args: a range as B=1..4096, or sizes as B=16,4096."),
+    "backward": (None, "Check gradients too, and time the forward and the backward pass together."),
+    "no_compile": (None, "Do not time torch.compile, or the baseline with TF32."),
     "gpu": ("GPU", "auto (the default), cpu, or a GPU's name such as h100."),
     "precision": ("NAME", "For a KernelBench file: fp32 (the default), tf32, fp16 or bf16."),
     "allow_input_writes": (None, "Let a kernel that writes into its input rank."),
@@ -95,6 +102,7 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     from ..settings import read_config
 
     options = {name: value for name, value in given.items() if value not in (None, False, [])}
-    if options.pop("no_submission_rules", False):
-        options["submission_rules"] = False
+    for name in ("submission_rules", "compile"):
+        if options.pop(f"no_{name}", False):
+            options[name] = False
     return (read_config(user_path(options.pop("config"))) if "config" in options else {}) | options

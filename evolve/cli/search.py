@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from ..evaluator.protocol import UsageError
+from ..support.text import usual_file
 from . import options, terminal
 from .options import BUDGET, FOUNDING, MODELS, PLACE, RUNS, TARGET, TIMEOUT, AsJson, RunName, RunsDir
 
@@ -83,7 +84,7 @@ def _search(run: Run, settings: dict[str, Any]) -> None:
         run.search(progress.update, **settings)
     terminal.say(summary(run._archive, progress.state, _resumption(run)))
     if run.best:
-        terminal.say(f"Export it: evolve export {quoted(run.folder)} -o submission.py")
+        terminal.say(f"Export it: evolve export {quoted(run.folder)} -o {usual_file(run._archive.brief)}")
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from ..search.stopping import last_confirmation
 from ..storage import reading
 from ..storage.records import Candidate
 from ..support.text import best_line, microseconds, no_gain, other_baselines
+from . import layout
 from .progress import spent_line
 
 
@@ -28,6 +29,8 @@ def _winner(archive: Archive, leader: Candidate) -> Iterator[str]:
     baseline_name = archive.brief.baseline_name
     yield f"Best on the {machine.name}: {best_line(leader.id, result, baseline_name, machine.floor_us)}."
     yield from other_baselines(result, baseline_name)
+    if archive.brief.entry_point:
+        yield from layout.case_times(result)
     sanitized = archive.latest(leader, "sanitize")
     finding = (
         f"; {(sanitized.result.warnings or ['compute-sanitizer found nothing'])[0]}" if sanitized else ""

@@ -30,10 +30,14 @@ class Actor:
     def identify(self) -> tuple[str, str | None]:
         return socket.gethostname(), code_digest()
 
-    def start(self, problem: Problem, gpu: str, number: int, hidden: Sequence[Path]) -> WorkerInfo:
-        from ..evaluator import device
+    def start(
+        self, problem: Problem, gpu: str, number: int, hidden: Sequence[Path], attached: Sequence[bytes]
+    ) -> WorkerInfo:
+        from ..evaluator import attachments, device
         from .worker import DeviceWorker
 
+        for content in attached:
+            attachments.put(content)
         if not hasattr(self, "_worker"):
             card = device.find(gpu)  # Ray leaves one GPU in view.
             if card == device.CPU:  # Another host's is another CPU, with a baseline of its own.

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..evaluator import attachments
 from ..evaluator.protocol import Job, Problem, Result, UsageError
 from ..settings import Settings
 from ..support.threads import spawn
@@ -94,9 +95,10 @@ class Cluster(Pool):
             raise UsageError(
                 f"The Python that runs Ray on {host} has {found}. Install the one that is here on every node."
             )
+        attached = [attachments.path(digest).read_bytes() for digest in attachments.of(self._problem)]
         try:
             info: WorkerInfo = self._connection.call(
-                handle.start, self._problem, self._gpu, number, self._hidden
+                handle.start, self._problem, self._gpu, number, self._hidden, attached
             )
         except UsageError as error:
             raise UsageError(f"On {host}: {error}") from None

@@ -58,8 +58,10 @@ class Study:
         with self.store.transaction():
             ticket = self.store.save(replace(self._open(ticket_id), reply=reply))
             parent, idea = self.archive.candidate(ticket.parent), replies.idea(reply)
+            entry_point = self.archive.brief.entry_point
+            names = [entry_point] if entry_point else replies.ENTRY_POINTS
             try:
-                source = edits.apply_reply(self.archive.source(parent), reply, cut_short)
+                source = edits.apply_reply(self.archive.source(parent), reply, cut_short, names)
             except replies.NoProgram as refusal:
                 if cut_short or "SEARCH" not in reply:  # Only edits that missed are worth sending back.
                     ticket = replace(ticket, repairs=0)

@@ -6,8 +6,9 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ..evaluator import device, formats, tasks
+from ..evaluator import attachments, device, formats, tasks
 from ..evaluator.formats.built_in import SEEDS as SEEDS
 from ..evaluator.formats.built_in import built_in_seeds as built_in_seeds
 from ..evaluator.protocol import COMPILED_NAME, Problem, UsageError
@@ -20,8 +21,9 @@ from .archive import Archive
 log = logging.getLogger("evolve")
 
 
-def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Path:
-    problem = find_task(settings)
+def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: Any) -> Path:
+    """`objects` are the options of the task that only Python can give: its `code` and its `examples`."""
+    problem = find_task(settings, **objects)
     if settings.name is not None:
         folders.check_name(runs_dir, settings.name)
     seeds = [(path.name, read_program(path, "seed file")) for path in map(Path, settings.seed_file)]
@@ -31,11 +33,13 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Path:
         gpu = find_card(settings.gpu).short_name
     if not queue_only:
         formats.require(problem)
-    seeds = seeds or list(formats.get(problem.format).seeds(problem, gpu).items())
+    own_seeds = {} if seeds else formats.get(problem.format).seeds(problem, gpu)
+    seeds += [seed for seed in own_seeds.items() if seed[0] != COMPILED_NAME or settings.compile is not False]
     if settings.random_seed is None:
         settings = replace(settings, random_seed=secrets.randbelow(1 << 31))
     folder = folders.claim(runs_dir, settings.name, f"{problem.name}-{gpu}")
     try:
+        attachments.save(problem, folder)
         archive = Archive(store := Store.create(folder))
         with store.transaction():
             for key, value in {"made": time.time(), "gpu": gpu, "settings": settings.to_json()}.items():
@@ -51,6 +55,8 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     store.close()
+    if excerpts := problem.spec.get("excerpts"):
+        log.warning(f"Prompts will show code from {', '.join(excerpts)}, and no values of tensors.")
     return folder
 
 
@@ -68,14 +74,16 @@ def _warn_if_unknown(gpu: str) -> None:
 
 def read_program(path: Path, what: str) -> str:
     if not (source := program.read(path, what)).strip():
-        raise UsageError(f"The {what} {path} is empty. It has to define custom_kernel(data), or ModelNew.")
+        raise UsageError(
+            f"The {what} {path} is empty. It has to define custom_kernel(data), ModelNew, or your function."
+        )
     return source
 
 
-def find_task(settings: Settings) -> Problem:
+def find_task(settings: Settings, **objects: Any) -> Problem:
     if settings.task is None:
         raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}. {formats.accepted()}")
-    return formats.find(settings.task, **settings.task_options)
+    return formats.find(settings.task, **settings.task_options, **objects)
 
 
 def find_card(gpu: str) -> device.Card:

@@ -93,7 +93,7 @@ def job(archive: Archive, settings: Settings, request: EvalRequest) -> Job:
         allow_input_writes=settings.allow_input_writes,
         submission_rules=settings.submission_rules,
         assembly=request.mode == "confirm",
-        with_compiled=request.with_compiled,
+        with_compiled=request.with_compiled and settings.compile is not False,
     )
 
 

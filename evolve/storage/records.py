@@ -9,7 +9,7 @@ from ..evaluator.protocol import Mode, Result, Status
 from ..programs.knobs import Value
 from . import stored
 
-Origin = Literal["seed", "tuner", "llm", "agent"]
+Origin = str  # "seed", "agent", or the name of a proposer, such as "tuner" or "llm".
 Operator = Literal["edit", "rewrite", "crossover", "port", "repair"]
 FAILURES = (
     "wrong",

@@ -68,6 +68,8 @@ class Result(Document):
     verdict: str | None = None
     compiled_us: float | None = None
     tf32_us: float | None = None
+    peak_bytes: int | None = None
+    baseline_peak_bytes: int | None = None
 
 
 class Machine(Document):
@@ -101,6 +103,8 @@ class Brief(Document):
     timed: list[str] = []
     tested: list[str] = []
     gpus: list[str] = []
+    entry_point: str | None = None
+    facts: dict[str, Any] = {}
 
 
 class Problem(Document):

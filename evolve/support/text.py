@@ -65,9 +65,9 @@ def no_gain(result: Result, baseline_name: str) -> str | None:
 
 
 def other_baselines(result: Result, baseline_name: str) -> list[str]:
-    """The times that a gain over the baseline should be read beside."""
+    """The figures that a gain over the baseline should be read beside."""
     lines = [f"torch.compile takes {microseconds(result.compiled_us)}."] if result.compiled_us else []
-    return [*lines, note] if (note := tf32_note(result, baseline_name)) else lines
+    return [*lines, *filter(None, [tf32_note(result, baseline_name)]), *peak_memory(result)]
 
 
 def tf32_note(result: Result, baseline_name: str) -> str | None:
@@ -83,3 +83,17 @@ def tf32_is_faster(tf32_us: float | None, baseline_us: float | None) -> bool:
 def machine_warnings(machine: Machine) -> list[str]:
     lacks = [f"The sandbox is weaker here: {missing}" for missing in machine.missing]
     return lacks + [f"Warning: {warning}." for warning in machine.warnings]
+
+
+def usual_file(brief: Brief) -> str:
+    """Where an export goes if the user names no file."""
+    return f"fast_{brief.name}.py" if brief.entry_point else "submission.py"
+
+
+def peak_memory(result: Result) -> list[str]:
+    if result.peak_bytes is None or result.baseline_peak_bytes is None:
+        return []
+    ours, theirs = (f"{size / 2**20:,.2f} MiB" for size in (result.peak_bytes, result.baseline_peak_bytes))
+    return [
+        f"Peak memory beyond the inputs, at {result.cases[-1].case}: {ours}, and {theirs} for the baseline."
+    ]

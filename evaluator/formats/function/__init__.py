@@ -1,0 +1,34 @@
+"""A function or a Module of the user's own, with its arguments given by `--args` or by examples."""
+
+import re
+
+from ...protocol import COMPILED_NAME, Brief, Problem
+from ..base import Format, Target
+from . import programs
+
+
+class FunctionFormat(Format):
+    accepts = "a function or a Module as MODULE:NAME"
+    task = f"{__name__}.task:Function"
+    entry_point = "the original's name"
+    options = ("args", "dim", "backward", "examples", "code")
+
+    def recognises(self, target: Target) -> bool:
+        is_named = not target.exists and bool(re.search(r".:[^\W\d]\w*+\s*+$", target.text))
+        return is_named or "code" in target.options
+
+    def read(self, target: Target) -> Problem:
+        """This imports torch and the user's code, to see what the name stands for."""
+        from .capture import capture
+
+        return capture(target.options.get("code", target.text), target.options)
+
+    def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
+        compiled = {COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {}
+        return {"the original": programs.eager(problem.spec)} | compiled
+
+    def default_export(self, brief: Brief) -> str:
+        return "op"
+
+
+FORMAT = FunctionFormat()

@@ -1,0 +1,360 @@
+"""Chooses between a kernel and the original, and registers both as a PyTorch op. An export holds a copy."""
+
+import functools
+import inspect
+import linecache
+import sys
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..evaluator.formats.function.portable import (
+    flatten,
+    flatten_result,
+    methods_digest,
+    unflatten,
+    with_tensors,
+)
+from .op_guards import Guards, Module, Tensors
+
+
+def load(name: str, source: str) -> types.ModuleType:
+    """Run source as a module. Triton and tracebacks find its lines in `linecache`."""
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = f"<{name}>"
+    linecache.cache[module.__file__] = (len(source), None, source.splitlines(keepends=True), module.__file__)
+    exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+class FastOp:
+    def __init__(
+        self, verified: dict[str, Any], kernel_source: str, original: Callable[..., Any] | None
+    ) -> None:
+        self.verified, self.kernel_source, self.original = verified, kernel_source, original
+        self.guards, self.kernels, self.lock = Guards(verified), dict[torch.device, Any](), threading.Lock()
+        self.modules = weakref.WeakValueDictionary[int, torch.nn.Module]()
+        self.unverified = set[int]()  # Those of the modules whose code differs.
+        self.tree, self.positional = verified["tree"], verified["positional"]
+        self.defaults = {name: unflatten(tree, iter(())) for name, tree in verified["defaults"].items()}
+        self.dtypes = [getattr(torch, spec[1]) for spec in verified["tensors"]]
+        self.harmless_autocast = [getattr(torch, dtype) for dtype in verified["autocast"]]
+        self.device_type = "cpu" if verified["device"] == "CPU" else "cuda"
+        self.op, self.backward_op = self._register()
+
+    def call(self, module: Module, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors: list[torch.Tensor] = []
+        bound, reason = self._gather(module, args, kwargs, tensors)
+        is_compiling = torch.compiler.is_compiling()
+        if reason or (reason := self._why_not(module, tensors, is_compiling)):
+            return self._original(module)(*args, **kwargs)
+        needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if (
+            is_compiling
+            or torch._C._len_torch_dispatch_stack()
+            or (needs_grad and not self._has_gradients(tensors))
+        ):
+            if (
+                needs_grad and self.verified["written"]
+            ):  # torch.library takes no gradient for an op that mutates.
+                return self._original(module)(*args, **kwargs)
+            result = self.op(*tensors) if module is None else self.op(*tensors, handle)
+            return unflatten(
+                self.verified["result"], iter([result] if self.verified["outputs"] == 1 else result)
+            )
+        result = self._kernel(module, tensors[0].device)(*bound[0], **bound[1])
+        if needs_grad:
+            _guard_backward(result)
+        return result
+
+    def explain(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        tensors: list[torch.Tensor] = []
+        if id(module) in self.unverified:
+            return "the module's code differs"
+        if reason := self._gather(module, args, kwargs, tensors)[1] or self._why_not(module, tensors, False):
+            return reason
+        needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        lacks_gradients = needs_grad and self.verified["written"] and not self._has_gradients(tensors)
+        return "it writes in place, and the kernel has no gradients" if lacks_gradients else None
+
+    def _gather(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]
+    ) -> tuple[Any, str | None]:
+        """Give every parameter its value, as when the kernel was verified. `torch.compile` traces this."""
+        given = len(args)
+        if kwargs or self.defaults:
+            rest = {
+                **{
+                    name: value
+                    for name, value in self.defaults.items()
+                    if name not in self.positional[:given]
+                },
+                **kwargs,
+            }
+            args = (*args, *[rest.pop(name) for name in self.positional[given:] if name in rest])
+            kwargs = {name: rest[name] for name in sorted(rest)}
+        if flatten((args, kwargs), tensors) != self.tree:
+            return None, "the arguments other than tensors differ, or a tensor is of a subclass"
+        if self.guards.edited:
+            return None, "the original has been edited"
+        is_cast = torch.is_autocast_enabled(self.device_type)
+        if is_cast and torch.get_autocast_dtype(self.device_type) not in self.harmless_autocast:
+            return None, "autocast is on, and changes what the original computes"
+        for path in self.verified["weights"]:
+            held: Any = module
+            for name in path:
+                held = getattr(held, name, None)
+            if flatten(held, tensors)[0] != "tensor":
+                return None, f"the module has no plain tensor {'.'.join(path)}"
+        return (args, kwargs), None
+
+    def _why_not(self, module: Module, tensors: Tensors, is_compiling: bool) -> str | None:
+        """Under `torch.compile`, the op itself checks the rest, on the real tensors of each call."""
+        if is_compiling:
+            if [tensor.dtype for tensor in tensors] != self.dtypes:
+                return "a dtype differs"
+            names = [] if module is None else [name for name, _ in module.named_parameters()]
+            return (
+                None
+                if all(tuple(name.split(".")) in self.verified["weights"] for name in names)
+                else "it has other parameters"
+            )
+        return self.guards.of_values(module, tensors) or self._load(tensors[0].device)
+
+    def _load(self, device: torch.device) -> str | None:
+        """A kernel is built at its first call on each device, so that importing this file needs no GPU."""
+        if device not in self.kernels:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return "its first call is inside a CUDA graph's capture"
+            with (
+                self.lock,
+                torch.inference_mode(False),
+                torch.utils._python_dispatch._disable_current_modes(),
+            ):
+                try:
+                    name = f"{self.verified['op']}_{device.index or 0}"
+                    self.kernels[device] = self.kernels.get(device) or getattr(
+                        load(name, self.kernel_source), self.verified["entry"]
+                    )
+                except Exception as error:  # noqa: BLE001 - such as a missing compiler
+                    self.kernels[device] = None
+                    warnings.warn(
+                        f"The kernel for {self.verified['name']} cannot be built, so it is not used: {error}",
+                        stacklevel=2,
+                    )
+        return None if self.kernels[device] else "the kernel cannot be built here"
+
+    def _has_gradients(self, tensors: Tensors) -> bool:
+        return all(
+            spec[4] or not t.requires_grad for t, spec in zip(tensors, self.verified["tensors"], strict=True)
+        )
+
+    def _kernel(self, module: Module, device: torch.device) -> Any:
+        kernel = self.kernels[device] if module is None else functools.partial(self.kernels[device], module)
+        is_cast = torch.is_autocast_enabled(self.device_type)
+        return torch.autocast(self.device_type, enabled=False)(kernel) if is_cast else kernel
+
+    def _original(self, module: Module) -> Any:
+        return self.original if module is None else module.forward
+
+    def _run(self, tensors: Tensors, handle: int, use_kernel: bool) -> list[torch.Tensor]:
+        """The outputs, from the op's own tensors. Under `torch.compile`, those may be copies."""
+        args, kwargs = unflatten(self.tree, rest := iter(tensors))
+        module = self.modules.get(handle)
+        use_kernel = use_kernel and not self._why_not(module, tensors, False)
+        if module is not None:
+            module = with_tensors(module, {".".join(path): next(rest) for path in self.verified["weights"]})
+        function = self._kernel(module, tensors[0].device) if use_kernel else self._original(module)
+        flatten_result(function(*args, **kwargs), outputs := list[torch.Tensor]())
+        return outputs
+
+    def _register(self) -> tuple[Any, Any]:
+        verified, count = self.verified, len(self.verified["tensors"])
+        names = [f"t{index}" for index in range(count)]
+        inputs = [
+            f"Tensor(a{i}!) {name}" if i in verified["written"] else f"Tensor {name}"
+            for i, name in enumerate(names)
+        ]
+        outputs = "Tensor" if verified["outputs"] == 1 else f"({', '.join(['Tensor'] * verified['outputs'])})"
+        schema = f"({', '.join(inputs + ['int module'] * (verified['module'] is not None))}) -> {outputs}"
+
+        def packed(results: list[torch.Tensor]) -> Any:
+            return results[0] if len(results) == 1 else tuple(results)
+
+        def forward(*arguments: Any) -> Any:
+            with torch.no_grad():
+                return packed(
+                    _fresh(self._run(arguments[:count], sum(arguments[count:]), True), arguments[:count])
+                )
+
+        def fake_forward(*arguments: Any) -> Any:
+            with torch.no_grad():
+                return packed(
+                    [
+                        each.new_empty(each.shape)
+                        for each in self._run(arguments[:count], sum(arguments[count:]), False)
+                    ]
+                )
+
+        def backward(
+            tensors: Tensors, cotangents: Tensors, needed: list[bool], handle: int
+        ) -> list[torch.Tensor]:
+            """An op cannot keep the kernel's autograd graph, so the forward pass runs again here."""
+            with (
+                torch.enable_grad(),
+                torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+            ):
+                leaves = [
+                    tensor.detach().requires_grad_(need) for tensor, need in zip(tensors, needed, strict=True)
+                ]
+                floats = [
+                    each
+                    for each in self._run(leaves, handle, self._has_gradients(leaves))
+                    if each.is_floating_point() or each.is_complex()
+                ]
+                roots = [
+                    (output, _aligned(each))
+                    for output, each in zip(floats, cotangents, strict=True)
+                    if output.requires_grad
+                ]
+                wanted = [leaf for leaf in leaves if leaf.requires_grad]
+                if not roots:
+                    return [leaf.new_zeros(leaf.shape) for leaf in wanted]
+                found = torch.autograd.grad(
+                    [root for root, _ in roots], wanted, [each for _, each in roots], materialize_grads=True
+                )
+            return _fresh(found, [*tensors, *cotangents])
+
+        def save(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.save_for_backward(*inputs[:count])
+            ctx.handle = sum(inputs[count:])
+
+        def differentiate(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
+            floats = [
+                each
+                for each in cotangents
+                if each is not None and (each.is_floating_point() or each.is_complex())
+            ]
+            found = iter(backward_op(ctx.saved_tensors, floats, ctx.needs_input_grad[:count], ctx.handle))
+            return tuple(next(found) if need else None for need in ctx.needs_input_grad)
+
+        name = verified["op"]
+        while hasattr(torch.ops.evolve, name):  # The file has been imported before.
+            name += "_"
+        mutated = [names[index] for index in verified["written"]]
+        op = torch.library.custom_op(f"evolve::{name}", forward, mutates_args=mutated, schema=schema)
+        op.register_fake(fake_forward)
+        backward_op = torch.library.custom_op(
+            f"evolve::{name}_backward",
+            backward,
+            mutates_args=(),
+            schema="(Tensor[] tensors, Tensor[] cotangents, bool[] needed, int module) -> Tensor[]",
+        )
+        backward_op.register_fake(
+            lambda tensors, _, needed, __: [
+                t.new_empty(t.shape) for t, need in zip(tensors, needed, strict=True) if need
+            ]
+        )
+        if not mutated:
+            op.register_autograd(differentiate, setup_context=save)
+        return getattr(torch.ops.evolve, name).default, backward_op
+
+    def function(self) -> Any:
+        """What stands in for the original function."""
+
+        def fast(*args: Any, **kwargs: Any) -> Any:
+            return self.call(None, 0, args, kwargs)
+
+        assert self.original
+        functools.update_wrapper(fast, self.original, ("__name__", "__qualname__", "__doc__"), ())
+        vars(fast).update(self._members(None), __signature__=inspect.signature(self.original))
+        return fast
+
+    def wrap(self, module: torch.nn.Module, rewrap: Callable[..., Any]) -> torch.nn.Module:
+        """A module of a subclass, which shares all of this one's attributes, parameters and hooks."""
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(
+                f"{self.verified['name']} takes the Module to wrap, not a {type(module).__name__}."
+            )
+        self.modules[handle := id(module)] = module
+        original, call = type(module).forward, self.call
+        if is_other := methods_digest(module) != self.verified["methods"]:
+            self.unverified.add(handle)
+            if not self.guards.edited:
+                warnings.warn(
+                    f"The code of {type(module).__name__} is not what was verified, so it runs as it is.",
+                    stacklevel=3,
+                )
+        else:
+            self.unverified.discard(handle)
+
+        def forward(wrapper: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            is_copy = not torch.compiler.is_compiling() and vars(wrapper) is not vars(module)
+            if is_other or is_copy:
+                return original(wrapper, *args, **kwargs)
+            return call(module, handle, args, kwargs)
+
+        members: dict[str, Any] = {name: staticmethod(each) for name, each in self._members(module).items()}
+        members |= {
+            "forward": functools.wraps(original)(forward),
+            "__reduce_ex__": lambda *_: (rewrap, (module,)),
+        }
+        wrapper: torch.nn.Module = object.__new__(
+            type(f"Fast{type(module).__name__}", (type(module),), members)
+        )
+        object.__setattr__(wrapper, "__dict__", vars(module))
+        return wrapper
+
+    def _members(self, module: Module) -> dict[str, Any]:
+        def why_original(*args: Any, **kwargs: Any) -> str | None:
+            """Why this call would run the original, or None if it would run the kernel."""
+            return self.explain(module, args, kwargs)
+
+        def uses_kernel(*args: Any, **kwargs: Any) -> bool:
+            return self.explain(module, args, kwargs) is None
+
+        return {"why_original": why_original, "uses_kernel": uses_kernel, "op": self.op}
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _fresh(results: Tensors, others: Tensors) -> list[torch.Tensor]:
+    """An op's outputs must have the strides that it declared, and share memory with nothing."""
+    taken, found = {each.untyped_storage().data_ptr() for each in others}, []
+    for result in results:
+        is_own = (
+            result.is_contiguous()
+            and not result.storage_offset()
+            and result.untyped_storage().data_ptr() not in taken
+        )
+        found.append(
+            result.detach() if is_own else result.detach().clone(memory_format=torch.contiguous_format)
+        )
+        taken.add(found[-1].untyped_storage().data_ptr())
+    return found
+
+
+def _guard_backward(result: Any) -> None:
+    outputs = [result]
+    if not isinstance(result, torch.Tensor):
+        flatten_result(result, outputs := [])
+    for output in outputs:
+        if output.grad_fn:
+            output.grad_fn.register_prehook(_before_backward)
+
+
+def _before_backward(cotangents: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    """A kernel's backward pass was verified on contiguous gradients, and to the first order only."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "This kernel has no second derivative. Call the original where create_graph is on."
+        )
+    return tuple([None if each is None else _aligned(each) for each in cotangents])
