@@ -95,7 +95,7 @@ class Evaluator:
         """The result of a job that the leaderboard's rules keep from the judge."""
         if not (job.submission_rules and self.brief.leaderboard and job.mode in ("screen", "compare")):
             return None
-        submission = rules.with_header(job.source, self.brief.leaderboard, self.machine.gpu, self.brief.gpus)
+        submission = rules.as_submitted(job.source, self.brief.leaderboard, self.machine.gpu, self.brief.gpus)
         try:
             reason = rules.violation(submission)
         except UsageError as error:

@@ -5,12 +5,15 @@ import builtins
 import re
 import textwrap
 import warnings
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 MODULE = "evolve_cuda"
 LAUNCHER = (Path(__file__).parent / "worker" / "launcher.py").read_text(encoding="utf-8")
 PUBLIC = ("checked", "compile_cuda")
 CURRENT_STREAM = "torch._C._cuda_getCurrentRawStream(device)"
+
+Import = ast.Import | ast.ImportFrom
 
 
 def inline(source: str, *, current_stream: bool) -> str:
@@ -20,28 +23,38 @@ def inline(source: str, *, current_stream: bool) -> str:
     """
     if MODULE not in source:
         return source
+    taken = max(map(len, re.findall(f"(?<=_{MODULE})_*", source)), default=-1)
+    name = f"_{MODULE}" + "_" * (taken + 1)
+    return replace_imports(
+        source, [MODULE], lambda node: _assignments(node, name), lambda: _definition(name, current_stream)
+    )
+
+
+def replace_imports(
+    source: str,
+    modules: Collection[str],
+    replacement: Callable[[Import], str],
+    preamble: Callable[[], str] = str,
+) -> str:
+    """Replace each import of one of `modules` by one line. If there is any, `preamble` precedes the code."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return source
-    imports = [node for node in ast.walk(tree) if _imports_launcher(node)]
-    if not imports:
-        return source
-    name = f"_{MODULE}"
-    while name in source:
-        name += "_"
-
     data = source.encode()  # `ast` counts columns in bytes.
     starts = [0, *(match.end() for match in re.finditer(rb"\r\n?|\n", data))]
-    code = next(node for node in tree.body if not _must_come_first(node))
-    first_line = min(node.lineno for node in [code, *getattr(code, "decorator_list", [])])
-    top = starts[first_line - 1] + code.col_offset
-    edits = [(top, top, "\n" * bool(code.col_offset) + _definition(name, current_stream))]
-    for node in imports:
-        assert isinstance(node, ast.Import | ast.ImportFrom) and node.end_lineno and node.end_col_offset
-        start, end = starts[node.lineno - 1] + node.col_offset, starts[node.end_lineno - 1]
-        edits.append((start, end + node.end_col_offset, _assignments(node, name)))
+    edits = []
+    for node in ast.walk(tree):
+        if isinstance(node, Import) and any(name in modules for name in imported(node)):
+            assert node.end_lineno and node.end_col_offset
+            start, end = starts[node.lineno - 1], starts[node.end_lineno - 1]
+            edits.append((start + node.col_offset, end + node.end_col_offset, replacement(node)))
+    if edits and (text := preamble()):
+        code = next(node for node in tree.body if not _must_come_first(node))
+        first_line = min(node.lineno for node in [code, *getattr(code, "decorator_list", [])])
+        top = starts[first_line - 1] + code.col_offset
+        edits.append((top, top, "\n" * bool(code.col_offset) + text))
     pieces, done = [], 0
     for start, end, text in sorted(edits):
         pieces += [data[done:start].decode(), text]
@@ -49,10 +62,10 @@ def inline(source: str, *, current_stream: bool) -> str:
     return "".join(pieces) + data[done:].decode()
 
 
-def _imports_launcher(node: ast.AST) -> bool:
+def imported(node: Import) -> list[str]:
     if isinstance(node, ast.ImportFrom):
-        return node.module == MODULE and not node.level
-    return isinstance(node, ast.Import) and any(alias.name == MODULE for alias in node.names)
+        return [] if node.level else [str(node.module)]
+    return [alias.name for alias in node.names]
 
 
 def _must_come_first(node: ast.stmt) -> bool:
@@ -61,7 +74,7 @@ def _must_come_first(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _assignments(node: ast.Import | ast.ImportFrom, launcher: str) -> str:
+def _assignments(node: Import, launcher: str) -> str:
     """One line that binds the names that the import did."""
     if isinstance(node, ast.Import):
         return "; ".join(

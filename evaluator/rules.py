@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from . import inlining
 from .protocol import UsageError
 
 MAX_BYTES = 1_000_000
@@ -16,6 +17,11 @@ POOLS = {"NVIDIA": "B200"}
 DIRECTIVE = re.compile(r"(?<![^\r\n])#!POPCORN\b[^\r\n]*\r?\n?")
 CODE_OR_END = re.compile(r"(?<![^\r\n])[ \t\f]*[^\s#]|\Z")
 BANNED = "stream"
+NOTICE = (
+    "# For the leaderboard's inputs only: other shapes, dtypes, layouts or uses may give wrong results.\n"
+)
+GRAPH_CAPTURE = re.compile(r"\b(?:CUDAGraph|cuda\.graph|make_graphed_callables)\(")
+LAUNCHER_AS_STRING = re.compile(rf"""["']{inlining.MODULE}["']""")
 
 KERNELGUARD_SECONDS = 30  # As long as the leaderboard's server waits for it.
 KERNELGUARD = """\
@@ -50,16 +56,37 @@ def with_header(source: str, leaderboard: str, gpu: str, gpus: Sequence[str] = (
     return "".join(header) + DIRECTIVE.sub("", source[: code.start()]) + source[code.start() :]
 
 
+def with_launcher(source: str, leaderboard: str | None) -> str:
+    """The program with the CUDA launcher inlined, which for a leaderboard uses the default stream."""
+    # There, a program with streams or graphs would not do what was measured. `violation` refuses both.
+    current = not leaderboard or BANNED in source.lower() or bool(GRAPH_CAPTURE.search(source))
+    return inlining.inline(source, current_stream=current)
+
+
+def as_submitted(source: str, leaderboard: str, gpu: str, gpus: Sequence[str] = ()) -> str:
+    """The one file that is sent: the header, the notice, and the program with the launcher inlined."""
+    if len(source) <= MAX_BYTES:  # A larger one is refused, and is slow to parse.
+        source = with_launcher(source, leaderboard)
+    return with_header(source if NOTICE in source else NOTICE + source, leaderboard, gpu, gpus)
+
+
 def violation(submission: str) -> str | None:
     """Why the server would refuse this file, and what to do about it."""
     data = submission.encode(errors="replace")  # The judge refuses a program that is not valid text.
     if len(data) > MAX_BYTES:
         return f"the file has {len(data):,} bytes, and the leaderboard takes {MAX_BYTES:,} at most"
     for line in submission.splitlines():
-        if BANNED in line.lower():
+        if BANNED in line.lower() and inlining.CURRENT_STREAM not in line:
             return f"the leaderboard refuses the letters '{BANNED}' anywhere; reword: {line.strip()[:120]}"
         if "cupy" in line and re.match(r"(import|from)\s+cupy\b", line.lstrip()):
-            return "the leaderboard's server has no cupy; compile with cuda.bindings.nvrtc"
+            return "the leaderboard's server has no cupy; compile with evolve_cuda.compile_cuda"
+    if inlining.CURRENT_STREAM in submission:
+        return (
+            f"the leaderboard refuses the letters '{BANNED}' anywhere, so a submission launches on the "
+            "default stream, which a CUDA graph cannot capture; launch the kernels directly"
+        )
+    if LAUNCHER_AS_STRING.search(submission):
+        return f"the leaderboard's server has no {inlining.MODULE}; use an import statement, which is inlined"
     return _kernelguard_violation(data)
 
 

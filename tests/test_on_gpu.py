@@ -5,6 +5,7 @@ import pytest
 from driving import evolve, shown
 
 from evolve.evaluator import rules
+from evolve.export.launcher import inline
 
 pytestmark = pytest.mark.gpu
 
@@ -16,6 +17,6 @@ def test_a_run_ends_in_a_submission_that_passes_check():
     evolve("export", "-o", "submission.py")
     submission = Path("submission.py").read_text()
     assert submission.startswith("#!POPCORN leaderboard vectorsum_v2\n") and not rules.violation(submission)
-    assert submission.endswith(Path(run["best"]["path"]).read_text())
+    assert submission.endswith(inline(Path(run["best"]["path"]).read_text(), current_stream=False))
     verdict = json.loads(evolve("check", "submission.py", "--task", "vectorsum", "--json"))
     assert (verdict["status"], verdict["gpu"]) == ("ok", run["gpu"])

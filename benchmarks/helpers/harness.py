@@ -29,6 +29,7 @@ import yaml
 
 from evolve.evaluator import device
 from evolve.evaluator.protocol import Json, UsageError
+from evolve.export.launcher import inline
 from evolve.programs import program
 
 from . import cli
@@ -159,7 +160,9 @@ class Harness(contextlib.ExitStack):
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         for file in self.task(entry.problem)["files"]:
             if file["source"] == "@SUBMISSION@":
-                (folder / file["name"]).write_text(entry.source, encoding="utf-8")
+                (folder / file["name"]).write_text(
+                    inline(entry.source, current_stream=False), encoding="utf-8"
+                )
             else:
                 shutil.copyfile(self.folder(entry.problem) / file["source"], folder / file["name"])
         if not entry.checked:

@@ -14,6 +14,7 @@ import torch
 
 from evolve.evaluator.ipc.calls import FLUSH_BYTES
 from evolve.evaluator.tasks.vectorsum import RTOL, VectorSum
+from evolve.export.launcher import inline
 from evolve.programs import program
 
 Kernel = Callable[[Any], torch.Tensor]
@@ -22,7 +23,7 @@ Kernel = Callable[[Any], torch.Tensor]
 def load(source: str, folder: Path) -> Kernel:
     """From a file, since Triton reads a kernel's source from there."""
     path = folder / f"program_{program.digest(source)}.py"
-    path.write_text(source, encoding="utf-8")
+    path.write_text(inline(source, current_stream=True), encoding="utf-8")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)

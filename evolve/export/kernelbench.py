@@ -7,13 +7,14 @@ from ..evaluator.protocol import UsageError
 from ..search.archive import Archive
 from ..storage.records import Candidate
 from . import kernelbench_rules as rules
+from .launcher import inline
 from .output import Output
 
 
 def render(archive: Archive, candidate: Candidate, path: Path) -> Output:
     if formats.get(archive.brief.format).entry_point != "ModelNew":
         raise UsageError(f"{candidate.id} defines no ModelNew for KernelBench. Export it as a plain file.")
-    text, problem = archive.source(candidate), archive.problem
+    text, problem = inline(archive.source(candidate), current_stream=True), archive.problem
     measured = problem.spec.get("precision", "fp32")
     precision = "fp32" if measured == "tf32" else measured
     options = f"precision={precision} backend={rules.backend(text)}"

@@ -1,5 +1,6 @@
 """A GPU MODE submission: the measured program under a `#!POPCORN` header, and the command to submit it."""
 
+import re
 import shlex
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,14 +9,24 @@ from ..evaluator import rules
 from ..evaluator.protocol import UsageError
 from ..search.archive import Archive
 from ..storage.records import Candidate
+from . import task_modules
 from .output import Output
+
+IMPORTS_REFERENCE = re.compile(r"\b(?:from|import) +reference\b")
 
 
 def render(archive: Archive, candidate: Candidate, path: Path) -> Output:
     brief, notes = archive.brief, []
     if not brief.leaderboard:
         raise UsageError(f"This run of {brief.name} has no leaderboard. Export it as a plain file.")
-    text = rules.with_header(archive.source(candidate), brief.leaderboard, archive.gpu, brief.gpus)
+    source, board = archive.source(candidate), (brief.leaderboard, archive.gpu, brief.gpus)
+    text = rules.as_submitted(source, *board)
+    if IMPORTS_REFERENCE.search(source) and "reference.py" in archive.problem.files:
+        whole = rules.as_submitted(task_modules.embed(source, archive.problem), *board)
+        if rules.violation(whole):
+            notes.append("It imports files of the task, which the leaderboard supplies. Keep them beside it.")
+        else:
+            text = whole
     rules_enforced = archive.store.get("settings")["submission_rules"]
     refusal = rules.violation(text)
     if refusal and rules_enforced:

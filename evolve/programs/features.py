@@ -14,7 +14,7 @@ PATTERNS = {
     "CUDA": r"__global__",
     "C": r"\bCDLL\b|\bcdll\b",
     "torch.compile": r"torch\.compile",
-    "NVRTC": r"nvrtcCompileProgram|_compile_kernel",
+    "NVRTC": r"nvrtcCompileProgram|compile_cuda\(|_compile_kernel",
     "load_inline": r"load_inline\(",
     "CUB": r"\bcub::",
     "atomics": r"\batomic(Add|Inc|CAS|Exch|Max|Min)|tl\.atomic_|[\"\s](red|atom)\.\w",

@@ -6,7 +6,7 @@ import logging
 import zlib
 from dataclasses import replace
 
-from ..evaluator import formats
+from ..evaluator import formats, rules
 from ..evaluator.judge import stats
 from ..evaluator.protocol import Brief, Machine, Mode, Problem, Result, UsageError
 from ..programs import program
@@ -222,7 +222,8 @@ class Archive(CandidateQueries):
 
     def write_best(self) -> None:
         if leader := self.leader():
-            write_whole(self.store.folder / "best.py", self.source(leader))
+            text = rules.with_launcher(self.source(leader), self.brief.leaderboard)
+            write_whole(self.store.folder / "best.py", text)
         else:
             (self.store.folder / "best.py").unlink(missing_ok=True)
 

@@ -2,43 +2,8 @@
 
 # Needs compute capability 8.0 or later, for `cp.async` and over 64 KB of shared memory.
 
-import ctypes
-import json
-
 import torch
-from cuda.bindings import driver, nvrtc
-
-
-def checked(error, *values):
-    if error:
-        raise RuntimeError(error.name)
-    return values[0] if values else None
-
-
-def build(source, name, shared=0, **defines):
-    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints)."""
-    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
-    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
-    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
-        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode().rstrip("\0"))
-    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, shared))
-
-    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
-        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
-        packed = (values, (ctypes.c_longlong,) * len(values))
-        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
-
-    return launch
-
+from evolve_cuda import compile_cuda
 
 # EVOLVE-BLOCK-START
 THREADS = 128  # knob: 128, 256
@@ -108,8 +73,8 @@ convolve(const float* x, const float* weights, float* out, long long channels_, 
 """
 SIZES = range(128, 257, 4)  # Rows are copied 16 bytes at a time, and a strip of them has to fit.
 STRIP = max(size * (THREADS // -(-(size - 31) // PIXELS) + 33) for size in SIZES) + PIXELS
-convolve = build(
-    SOURCE, "convolve", 4 * (FILTERS * 1024 + STRIP), THREADS=THREADS, PIXELS=PIXELS, FILTERS=FILTERS
+convolve = compile_cuda(
+    SOURCE, "convolve", shared=4 * (FILTERS * 1024 + STRIP), THREADS=THREADS, PIXELS=PIXELS, FILTERS=FILTERS
 )
 
 torch.backends.cudnn.allow_tf32 = False

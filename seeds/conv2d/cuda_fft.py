@@ -3,43 +3,8 @@
 The FFT is nearer the truth than cuDNN is. Only near zero is the tolerance less than cuDNN's own error.
 """
 
-import ctypes
-import json
-
 import torch
-from cuda.bindings import driver, nvrtc
-
-
-def checked(error, *values):
-    if error:
-        raise RuntimeError(error.name)
-    return values[0] if values else None
-
-
-def build(source, name, shared=0, **defines):
-    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints)."""
-    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
-    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
-    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
-        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode().rstrip("\0"))
-    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, shared))
-
-    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
-        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
-        packed = (values, (ctypes.c_longlong,) * len(values))
-        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
-
-    return launch
-
+from evolve_cuda import compile_cuda
 
 # EVOLVE-BLOCK-START
 TILE = 64  # knob: 64, 96
@@ -135,7 +100,7 @@ redo(const float* x, const float* weights, const bool* near, float* out,
 """
 SIZES = range(64, 257, 4)  # Rows are copied 16 bytes at a time, and a strip of them has to fit.
 SHARED = 4 * (2048 + (ROWS_FIT + 31) * SIZES[-1])
-redo = build(SOURCE, "redo", SHARED, ROWS=ROWS_FIT, WARPS=WARPS, SLOTS=SLOTS)
+redo = compile_cuda(SOURCE, "redo", shared=SHARED, ROWS=ROWS_FIT, WARPS=WARPS, SLOTS=SLOTS)
 
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.deterministic = True

@@ -2,43 +2,8 @@
 
 # Needs compute capability 9.0 or later, for bulk copies.
 
-import ctypes
-import json
-
 import torch
-from cuda.bindings import driver, nvrtc
-
-
-def checked(error, *values):
-    if error:
-        raise RuntimeError(error.name)
-    return values[0] if values else None
-
-
-def build(source, name, shared=0, **defines):
-    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints)."""
-    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
-    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
-    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
-        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode().rstrip("\0"))
-    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, shared))
-
-    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
-        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
-        packed = (values, (ctypes.c_longlong,) * len(values))
-        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
-
-    return launch
-
+from evolve_cuda import compile_cuda
 
 # EVOLVE-BLOCK-START
 TILE = 1024  # knob: 512, 1024, 2048
@@ -103,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) to_gray(const float* image
 # Shared memory beyond the two tiles caps the blocks on an SM at RESIDENT.
 SHARE = torch.cuda.get_device_properties().shared_memory_per_multiprocessor // (RESIDENT + 1) - 512
 SHARED = max(16 * TILE, SHARE)
-to_gray = build(SOURCE, "to_gray", SHARED, THREADS=THREADS, TILE=TILE, LOAD=LOAD, STORE=STORE)
+to_gray = compile_cuda(SOURCE, "to_gray", shared=SHARED, THREADS=THREADS, TILE=TILE, LOAD=LOAD, STORE=STORE)
 
 
 def custom_kernel(data):

@@ -2,43 +2,11 @@
 
 # Needs compute capability 9.0, for `wgmma`.
 
-import ctypes
 import functools
-import json
 
 import torch
-from cuda.bindings import driver, nvrtc
-
-
-def checked(error, *values):
-    if error:
-        raise RuntimeError(error.name)
-    return values[0] if values else None
-
-
-def build(source, name, shared=0, **defines):
-    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensor_maps_and_ints)."""
-    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
-    target = "--gpu-architecture=sm_{}{}a".format(*torch.cuda.get_device_capability())
-    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
-        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode().rstrip("\0"))
-    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, shared))
-
-    def launch(blocks, threads, *arguments):  # Every integer is 64 bits wide.
-        packed = (arguments, tuple(ctypes.c_longlong if isinstance(a, int) else None for a in arguments))
-        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
-
-    return launch
-
+from cuda.bindings import driver
+from evolve_cuda import checked, compile_cuda
 
 # EVOLVE-BLOCK-START
 CLUSTER = 2  # knob: 1, 2
@@ -180,7 +148,9 @@ matmul(const __grid_constant__ Map a, const __grid_constant__ Map b, const __gri
 """
 SHARED = STAGES * 49152 + 32768 + 2048  # The ring, the boxes, and room for the barriers and for alignment.
 DEFINES = {"CLUSTER": CLUSTER, "GROUP": GROUP, "STORE": STORE, "STAGES": STAGES}
-matmul = build(SOURCE, "matmul", SHARED, REGISTERS=", ".join(f"%{i}" for i in range(128)), **DEFINES)
+matmul = compile_cuda(
+    SOURCE, "matmul", shared=SHARED, REGISTERS=", ".join(f"%{i}" for i in range(128)), **DEFINES
+)
 CLUSTERS = torch.cuda.get_device_properties().multi_processor_count // CLUSTER
 
 

@@ -3,49 +3,10 @@
 It reads and writes the keys once. Keys that span too many floats for its table go to torch.sort.
 """
 
-import ctypes
 import functools
-import json
 
 import torch
-from cuda.bindings import driver, nvrtc
-
-
-def checked(error, *values):
-    if error:
-        raise RuntimeError(error.name)
-    return values[0] if values else None
-
-
-def build(source, **defines):
-    """Compile for this card with NVRTC. Returns a function that finds a kernel by its name."""
-    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
-    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
-    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
-        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode().rstrip("\0"))
-    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    return functools.partial(launcher, checked(*driver.cuModuleLoadData(cubin)))
-
-
-def launcher(module, name, shared=0):
-    """Returns launch(blocks, threads, *tensors_and_ints)."""
-    function = checked(*driver.cuModuleGetFunction(module, name.encode()))
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, shared))
-
-    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
-        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
-        packed = (values, (ctypes.c_longlong,) * len(values))
-        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
-
-    return launch
-
+from evolve_cuda import compile_cuda
 
 # EVOLVE-BLOCK-START
 THREADS = 1024  # knob: 512, 1024
@@ -226,9 +187,10 @@ extern "C" __global__ void __launch_bounds__(256) clear(uint4* counters) {
 CARD = torch.cuda.get_device_properties()
 WINDOW_FITS = min(WINDOW, (CARD.shared_memory_per_multiprocessor - 2048) // 1024 * 256)
 COUNTING = {"THREADS": THREADS, "LOADS": LOADS, "CHUNK": CHUNK, "WINDOW": WINDOW_FITS, "TABLE": TABLE}
-kernel = build(SOURCE, GROUP=GROUP, WRITERS=WRITERS, SLICE=SLICE, **COUNTING)
-count = kernel("count", 4 * WINDOW_FITS)
-plan, expand, clear = kernel("plan"), kernel("expand"), kernel("clear")
+DEFINES = {"GROUP": GROUP, "WRITERS": WRITERS, "SLICE": SLICE, **COUNTING}
+count, plan, expand, clear = compile_cuda(
+    SOURCE, "count", "plan", "expand", "clear", shared={"count": 4 * WINDOW_FITS}, **DEFINES
+)
 COUNTERS = torch.zeros(TABLE, dtype=torch.int32, device="cuda")
 JOBS = torch.empty(TABLE // GROUP + (1 << 31) // SLICE, 4, dtype=torch.int32, device="cuda")
 

@@ -1,42 +1,6 @@
 """Two stages: each block writes a partial sum, and one block adds those up."""
 
-import ctypes
-import json
-
-import torch
-from cuda.bindings import driver, nvrtc
-
-
-def checked(error, *values):
-    if error:
-        raise RuntimeError(error.name)
-    return values[0] if values else None
-
-
-def build(source, name, shared=0, **defines):
-    """Compile for this card with NVRTC. Returns launch(blocks, threads, *tensors_and_ints)."""
-    torch.zeros(1, device="cuda")  # Makes torch's context the current one.
-    target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
-    source = "".join(f"#define {key} {json.dumps(value)}\n" for key, value in defines.items()) + source
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    if nvrtc.nvrtcCompileProgram(program, 1, [target.encode()])[0]:
-        log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode().rstrip("\0"))
-    cubin = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    function = checked(*driver.cuModuleGetFunction(checked(*driver.cuModuleLoadData(cubin)), name.encode()))
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, shared))
-
-    def launch(blocks, threads, *arguments):  # Every parameter is 64 bits wide.
-        values = tuple(a if isinstance(a, int) else a.data_ptr() for a in arguments)
-        packed = (values, (ctypes.c_longlong,) * len(values))
-        checked(*driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, 0, packed, 0))
-
-    return launch
-
+from evolve_cuda import compile_cuda
 
 # EVOLVE-BLOCK-START
 THREADS = 256  # knob: 128, 256, 512, 1024
@@ -97,8 +61,7 @@ extern "C" __global__ void sum_partials(const float* partials, float* out, long 
 }
 """
 DEFINES = {"THREADS": THREADS, "LOADS": LOADS, "VECTOR": VECTOR, "POLICY": POLICY}
-sum_tiles = build(SOURCE, "sum_tiles", **DEFINES)
-sum_partials = build(SOURCE, "sum_partials", **DEFINES)
+sum_tiles, sum_partials = compile_cuda(SOURCE, "sum_tiles", "sum_partials", **DEFINES)
 
 
 def custom_kernel(data):

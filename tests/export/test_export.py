@@ -1,11 +1,17 @@
+import runpy
+import sys
 from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import synthetic
 from driving import SUM, evolve
 
+from evolve.evaluator.formats.built_in import SEEDS
+from evolve.evaluator.formats.gpu_mode import EAGER
 from evolve.evaluator.protocol import Result, UsageError
+from evolve.evaluator.rules import NOTICE
 from evolve.export import export
 from evolve.run import Run
 
@@ -36,7 +42,10 @@ def exported(id=None):
 def test_the_file_is_what_was_measured_under_one_header():
     confirmed("#!POPCORN leaderboard other\n#!POPCORN gpu L4\n" + SUM)
     output = evolve("export", "-o", "my file.py")
-    assert Path("my file.py").read_text() == "#!POPCORN leaderboard vectorsum_v2\n#!POPCORN gpu H100\n" + SUM
+    assert (
+        Path("my file.py").read_text()
+        == "#!POPCORN leaderboard vectorsum_v2\n#!POPCORN gpu H100\n" + NOTICE + SUM
+    )
     assert (
         "popcorn submit 'my file.py' --leaderboard vectorsum_v2 --gpu H100 --mode leaderboard --no-tui"
         in output
@@ -95,7 +104,7 @@ def test_a_folder_of_ones_own_has_no_leaderboard():
 def test_a_listed_problem_keeps_its_leaderboard_and_its_name_for_the_gpu():
     on_a_folder(confirmed(SUM, "b200"), "fp8_quant", ["B200_Nebius"])
     text, command, notes = exported()
-    assert text == "#!POPCORN leaderboard fp8_quant\n#!POPCORN gpu B200_Nebius\n" + SUM
+    assert text == "#!POPCORN leaderboard fp8_quant\n#!POPCORN gpu B200_Nebius\n" + NOTICE + SUM
     assert "--leaderboard fp8_quant --gpu B200_Nebius " in command and "deadline" not in notes
     assert "The leaderboard refuses" in Run("r").ask().prompt
 
@@ -139,6 +148,40 @@ def test_a_cpu_kernel_needs_no_sanitizer():
     assert "sanitizer" not in exported()[2]
 
 
+@pytest.mark.parametrize("gpus", [[], ["H100"]], ids=["plain", "submission"])
+def test_a_reference_seed_imports_alone(gpus, monkeypatch):
+    files = {
+        "reference.py": "import task\nfrom utils import *\nref_kernel = lambda data: task.K * twice(data)\n",
+        "utils.py": "from task import K\n\n\ndef twice(x):\n    return 2 * x + K\n",
+        "task.py": "K = len('''a\nb''')\n",
+        "eval.py": "raise SystemExit\n",
+    }
+    on_a_folder(confirmed(EAGER), "mine", gpus, files=files)
+    monkeypatch.setitem(sys.modules, "utils", users := ModuleType("utils"))
+    _, command, _ = exported()
+    assert runpy.run_path("out.py")["custom_kernel"](5) == 39
+    assert sys.modules["utils"] is users and bool(command) == bool(gpus)
+
+
+def test_a_reference_that_the_leaderboard_would_refuse_is_left_out():
+    on_a_folder(confirmed(EAGER), "mine", ["H100"], files={"reference.py": "ref_kernel = 1  # Upstream.\n"})
+    text, command, notes = exported()
+    assert text.endswith(EAGER) and command and "Keep them beside it" in notes
+
+
+def test_the_launcher_is_inlined_wherever_a_program_leaves():
+    archive, path = confirmed((SEEDS / "vectorsum/cuda_atomic.py").read_text()), Path("out.py")
+    text, command, _ = exported()
+    assert command and "def compile_cuda" in text and "stream" not in text.lower()
+    archive.write_best()
+    assert text.endswith(Path("runs/r/best.py").read_text())
+    archive.move_to(synthetic.CARD, synthetic.replace(synthetic.BRIEF, format="kernelbench"))
+    for form in ("plain", "kernelbench"):
+        notes = export(archive, archive.leader(), path, form).notes
+        assert "CurrentRawStream" in path.read_text() and "from evolve_cuda" not in path.read_text()
+        assert "forbids" not in "".join(notes)
+
+
 def test_a_bad_target_loses_nothing():
     confirmed(SUM)
     for target in ("runs/r/archive.sqlite", "runs", "runs/r/best.py/x.py"):
@@ -155,7 +198,7 @@ def test_another_form_can_be_chosen_if_the_kernel_fits_it():
     for form, cause in [
         ("submission", "has no leaderboard"),
         ("kernelbench", "defines no ModelNew"),
-        ("output", "Use one of: submission, kernelbench, plain"),
+        ("output", "Use one of: submission, kernelbench, op, plain"),
     ]:
         with pytest.raises(UsageError, match=cause):
             export(archive, archive.leader(), path, form)

@@ -6,6 +6,7 @@ import pytest
 from driving import ROOT
 
 from evolve.evaluator import device
+from evolve.evaluator.inlining import inline
 from evolve.evaluator.protocol import Job
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +28,7 @@ def custom_kernel(data):
     peek[(1,)](x, out, len(x))
     return x.sum()
 """
-ALIAS = "go = driver.cuLaunchKernel\n"
+ALIAS = "from cuda.bindings.driver import cuLaunchKernel as go\n"
 JOBS = {
     "sanitize": Job(SEEDS["cuda_atomic"], "sanitize"),
     "sanitize planted": Job(READS_PAST_THE_END, "sanitize"),
@@ -35,9 +36,7 @@ JOBS = {
     "screen planted": Job(READS_PAST_THE_END, submission_rules=False),
     "confirm": Job(SEEDS["cuda_atomic"], "confirm", SUMS_TWICE, submission_rules=False),
     "aliased": Job(
-        SEEDS["cuda_atomic"]
-        .replace("driver.cuLaunchKernel", "go")
-        .replace("def checked", ALIAS + "def checked")
+        ALIAS + inline(SEEDS["cuda_atomic"], current_stream=False).replace("driver.cuLaunchKernel", "go")
     ),
     "loser": Job(TORCH_SUM, bar=0.5, submission_rules=False),
 } | {name: Job(source, assembly=True, submission_rules=False) for name, source in SEEDS.items()}

@@ -107,7 +107,7 @@ def test_conv2d_gives_submissions_a_context_that_turns_tf32_off():
 
 
 def test_the_gpu_seeds_obey_the_submission_rules():
-    submissions = [rules.with_header(p.read_text(), f"{p.parent.name}_v2", "h100") for p in GPU_SEEDS]
+    submissions = [rules.as_submitted(p.read_text(), f"{p.parent.name}_v2", "h100") for p in GPU_SEEDS]
     with ThreadPoolExecutor(2) as pool:
         violations = dict(zip(GPU_SEEDS, pool.map(rules.violation, submissions), strict=True))
     assert violations and violations == dict.fromkeys(GPU_SEEDS)

@@ -12,6 +12,7 @@ from driving import ROOT
 from triton.backends.compiler import GPUTarget
 
 from evolve.evaluator import device, tasks
+from evolve.export.launcher import inline
 from evolve.programs import program
 from evolve.search.creation import built_in_seeds
 
@@ -35,7 +36,7 @@ def seed_cases():
     gpus_of = {}
     for gpu in GPUS:
         for seed in (path for task in tasks.names() for path in built_in_seeds(task, gpu)):
-            if any(word in seed.read_text() for word in ("nvrtc", "@triton.jit")):
+            if any(word in seed.read_text() for word in ("evolve_cuda", "@triton.jit")):
                 gpus_of.setdefault(seed, []).append(gpu)
     for seed, gpus in gpus_of.items():
         cases = {("h100", "default"), (max(gpus, key=device.CAPABILITIES.get), "default"), (gpus[0], "last")}
@@ -90,6 +91,9 @@ def cubins(monkeypatch, tmp_path, gpu):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, minor))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: properties)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    for name in ("cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent"):
+        monkeypatch.setattr(driver, name, lambda _: (0, 0))
     monkeypatch.setattr(driver, "cuModuleLoadData", lambda cubin: (0, cubin))
     monkeypatch.setattr(driver, "cuModuleGetFunction", find_function)
     monkeypatch.setattr(driver, "cuFuncSetAttribute", allow_shared_memory)
@@ -103,7 +107,9 @@ def test_seed_compiles_and_fits_shared_memory(cubins, tmp_path, seed, gpu, knobs
     last = {name: knob.choices[-1] for name, knob in program.knobs(source).items()}
     assert last
     values = last if knobs == "last" else {}
-    (path := tmp_path / "submission.py").write_text(program.with_knobs(source, values))
+    (path := tmp_path / "submission.py").write_text(
+        inline(program.with_knobs(source, values), current_stream=False)
+    )
     assert callable(runpy.run_path(str(path))["custom_kernel"])
     assert cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
 

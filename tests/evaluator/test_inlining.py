@@ -1,0 +1,112 @@
+"""The launcher, inlined and with no GPU. NVRTC is real; only the driver is a stand-in."""
+
+import ctypes
+
+import pytest
+import torch
+from cuda.bindings import driver
+
+from evolve.evaluator import inlining, rules
+from evolve.evaluator.worker import launcher
+from evolve.export.launcher import inline
+
+SOURCE = """
+struct Pair { int a, b; };
+extern "C" __global__ void mixed(float* __restrict__ p, const int i, size_t u, float f, bool b, Pair s) {}
+template <class T> __global__ void typed(T x, T y) {}
+"""
+
+
+class Pair(ctypes.Structure):
+    _fields_ = (("a", ctypes.c_int), ("b", ctypes.c_int))
+
+
+def run(source):
+    exec(compile(source, "program", "exec", dont_inherit=True), names := {})
+    return names
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    made = []
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 77, raising=False)
+    for name in ("DeviceGet", "DevicePrimaryCtxRetain", "CtxSetCurrent", "CtxGetCurrent", "ModuleLoadData"):
+        monkeypatch.setattr(driver, f"cu{name}", lambda *_: (0, 1))
+    monkeypatch.setattr(driver, "cuModuleGetFunction", lambda module, name: (0, name))
+    monkeypatch.setattr(driver, "cuLaunchKernel", lambda *arguments: made.append(arguments) or (0,))
+    return made
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "from evolve_cuda import compile_cuda as f",
+        '"""É."""\r\nfrom __future__ import annotations\rfrom evolve_cuda import (\n compile_cuda as f)',
+        "'é'; import os.path, evolve_cuda; f = os.path and evolve_cuda.compile_cuda",
+        "import evolve_cuda as _evolve_cuda\nf = _evolve_cuda.compile_cuda",
+        "from evolve_cuda import *\nf = checked(0, compile_cuda)",
+        "@(lambda get: get())\ndef f():\n\tfrom evolve_cuda import compile_cuda\n\treturn compile_cuda",
+        "try: from evolve_cuda import compile_cuda as f\nexcept ImportError: f = None",
+    ],
+)
+def test_every_way_to_import_it_is_inlined(program):
+    text = inline(program, current_stream=False)
+    assert run(text)["f"].__name__ == "compile_cuda"
+    assert "stream" not in text.lower() and inline(text, current_stream=True) == text
+
+
+@pytest.mark.parametrize("program", ["x = 1\n", "# import evolve_cuda\n", "import evolve_cuda\n(", ""])
+def test_other_programs_are_unchanged(program):
+    assert inline(program, current_stream=True) == program
+
+
+@pytest.mark.parametrize(("current_stream", "stream"), [(True, 77), (False, 0)])
+def test_a_programs_names_and_the_launchers_stay_apart(launches, current_stream, stream):
+    own = "Kernel = build = torch = driver = len = int = tuple = 5\nfrom evolve_cuda import compile_cuda\n"
+    names = run(inline(own, current_stream=current_stream))
+    names["compile_cuda"](SOURCE, "typed<double>")((2, 3), 32, 1, 0.5)
+    assert launches[0][1:] == (2, 3, 1, 32, 1, 1, 0, stream, ((1.0, 0.5), (ctypes.c_double,) * 2), 0)
+    assert names["Kernel"] == 5 and "Module" not in names and tuple(launcher.__all__) == inlining.PUBLIC
+
+
+def test_arguments_take_the_parameters_types_or_are_refused(launches):
+    mixed, good = launcher.compile_cuda(SOURCE, "mixed"), [None, -(2**31), 2**64 - 1, 3, True, Pair(1, 2)]
+    for place, bad, words in [
+        (0, torch.ones(1), "is on cpu"),
+        (0, 1.0, "takes a tensor"),
+        (1, 2**31, "does not fit"),
+        (1, 1.0, "takes an integer"),
+        (1, torch.tensor(1), "takes an integer"),
+        (2, -1, "does not fit"),
+        (3, torch.tensor(1.0), "takes a number"),
+        (4, 2, "does not fit"),
+        (5, driver.CUtensorMap(), "of 8 bytes"),
+    ]:
+        with pytest.raises(Exception, match=f"argument {place + 1} of mixed.*{words}"):
+            mixed(1, 1, *good[:place], bad, *good[place + 1 :])
+    with pytest.raises(TypeError, match="takes 6 arguments"):
+        mixed(1, 1, *good[1:])
+    with pytest.raises(TypeError, match="up to 3"):
+        mixed((1, 1, 1, 1), 1, *good)
+    mixed(1, 1, *good)
+    types = (ctypes.c_longlong, ctypes.c_int, ctypes.c_size_t, ctypes.c_float, ctypes.c_bool, None)
+    assert [launch[9] for launch in launches] == [((0, *good[1:]), types)]
+
+
+def test_a_compile_error_gives_the_line_of_the_source(launches):
+    with pytest.raises(RuntimeError, match=r"kernel.cu\(2\): error.*missing"):
+        launcher.compile_cuda("\n__global__ void k() { missing(N); }", "k", N=1)
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("import evolve_cuda\ngraph = torch.cuda.CUDAGraph()\n", "a CUDA graph cannot capture"),
+        ("import evolve_cuda\nside = torch.cuda.Stream()\n", "reword: side = "),
+        ("launcher = __import__('evolve_cuda')\n", "use an import statement"),
+    ],
+)
+def test_a_program_that_would_not_work_as_submitted_is_refused(program, words):
+    assert words in rules.violation(rules.as_submitted(program, "vectorsum_v2", "h100"))
