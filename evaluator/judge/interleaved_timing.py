@@ -149,6 +149,10 @@ def _disturbance(session: Session, measured: list[Series]) -> str | None:
     # Behind another busy process, each sample waits for a slice of the GPU.
     overhead = min(median(series.overheads) for series in measured if not series.fault)
     slow = context.overhead_us is not None and overhead > 2 * context.overhead_us + 500
+    if slow and len(measured) == 1 and hidden_us(session, measured[0], context.overhead_us or 0):
+        # A program that hides time delays its own samples. Screening discards these and times it again
+        # beside the baseline, which only another process can delay.
+        slow = False
     health = device.health(context.card, thorough=slow)
     if health.throttled:
         return "the GPU is throttled"

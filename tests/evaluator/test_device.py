@@ -151,23 +151,26 @@ def test_a_gpu_is_idle_only_if_nvml_says_so(nvml, monkeypatch):
     assert not device.is_idle(H100) and device.is_idle(device.CPU)
 
 
-def timed_calls(overhead_us=900):
-    """Times one scripted program for three samples, and counts how often it was timed."""
+def timed_calls(overheads_us=(900,), us=75):
+    """Times a scripted program for each overhead, for three samples, and counts the timed calls."""
     styles = []
 
     class Scripted:
         source = "a candidate"
 
+        def __init__(self, overhead_us):
+            self.overhead_us = overhead_us
+
         def call(self, trial, style, audit=True):
             styles.append(style)
-            return Sample(75, 20, overhead_us)
+            return Sample(us, 20, self.overhead_us)
 
     context = SimpleNamespace(card=H100, overhead_us=900, workers={"one"}, policy=stats.GPU)
     context.task = SimpleNamespace(ranking="last", ranked=lambda: [{}])
     session = SimpleNamespace(context=context, lock=GpuLock("test-card"), trial=lambda case: None)
     session.baselines = list
     try:
-        interleaved_timing.run(session, [Scripted()], [{}], lambda times: True, 60)
+        interleaved_timing.run(session, [*map(Scripted, overheads_us)], [{}], lambda times: True, 60)
     finally:
         session.lock.close()
     return styles.count("timed")
@@ -186,11 +189,19 @@ def test_a_throttled_card_is_timed_again(nvml):
 
 
 def test_a_stranger_matters_only_if_it_delays_the_samples(nvml):
-    assert timed_calls(overhead_us=5000)
+    assert timed_calls([5000, 5000])
     nvml.processes = 3
     assert timed_calls()
     with pytest.raises(Fault, match="busy with another process"):
-        timed_calls(overhead_us=5000)
+        timed_calls([5000, 5000])
+    with pytest.raises(Fault, match="busy with another process"):
+        timed_calls([5000], us=100_000)  # Too little to count as hidden time, so no baseline would follow.
+
+
+def test_a_stranger_is_not_blamed_for_the_time_that_a_program_hides(nvml):
+    nvml.processes = 3
+    assert timed_calls([5000]) == timed_calls([900])
+    assert timed_calls([5000, 900]) == timed_calls([900, 900])
 
 
 def test_the_least_possible_time_lets_l2_hold_writes_but_not_reads():
