@@ -52,6 +52,10 @@ def {name}(module):
 
 
 def render(archive: Archive, candidate: Candidate, path: Path) -> Output:
+    if archive.brief.format == "kernelbench":
+        from . import kernelbench_op  # It builds on this file.
+
+        return kernelbench_op.render(archive, candidate)
     if archive.brief.format != "function":
         raise UsageError(
             f"{archive.brief.name} is not a function or a module of your own, so it has no op. "

@@ -10,9 +10,9 @@ import torch
 
 from ... import rounding
 from ...closeness import copied, is_inexact, tensors
-from ...protocol import Brief, Problem
+from ...protocol import Brief, Json, Problem
 from ...task import ALLOW_TF32, Case, Form, Task, label
-from . import EAGER, FORMAT
+from . import EAGER, FORMAT, facts
 from .check import LAW, VARIED, Check
 from .reference import Reference
 from .variations import VARIED_WEIGHTS, Variations
@@ -75,6 +75,7 @@ class KernelBench(Task):
         self.compiled = FORMAT.seeds(problem, device.type)["torch.compile"]
         self.baseline_tf32 = self.baseline + ALLOW_TF32 if self.precision == "fp32" else None
         self._noise: dict[str, dict[str, float]] = defaultdict(dict)  # By case, and by place in the output.
+        self._facts: Json = {}
 
     def prepare(self) -> list[str]:
         """Run the model a few times, to learn how it can be judged."""
@@ -86,6 +87,7 @@ class KernelBench(Task):
                 f"Model gives another result when a call is repeated: {problem}. Keep its state in its "
                 "attributes, and draw random numbers from the global generators"
             )
+        self._facts = facts.of(self._reference, sample)
         return self._variations.warnings
 
     def tests(self) -> Sequence[Case]:
@@ -162,6 +164,7 @@ class KernelBench(Task):
             "kernelbench",
             self.timing,
             sources,
+            facts=self._facts,
         )
 
     @functools.cached_property
