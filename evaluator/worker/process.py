@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import inlining
 from ..closeness import tensors
 from ..ipc import heap, layout
 from ..ipc.arena import PAGE, Arena, private
@@ -57,7 +58,7 @@ class Worker:
     def load(self, request: Json) -> Json:
         folder = Path.cwd() / "program"
         folder.mkdir()
-        for name, text in request["files"].items():
+        for name, text in (request["files"] | {f"{inlining.MODULE}.py": inlining.LAUNCHER}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
         sys.path.insert(0, str(folder))
