@@ -188,7 +188,7 @@ class ModelOp(FastOp):
 
     def _confirmed(self, module: torch.nn.Module, device: torch.device) -> Solution | None:
         """One that follows the module's parameters, or else one for those that it was built with."""
-        verified = self.verified | {"flags": _flags()}
+        verified: dict[str, Any] = {**self.verified, "flags": _flags()}
         original, inputs = self._build(self.problem.Model, module, device), self._inputs(device)
         weights = [_tensors_of(original)[".".join(path)] for path in verified["weights"]]
         built = {index: tensor.detach() for index, tensor in enumerate(weights, len(inputs))}
