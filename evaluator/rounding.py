@@ -83,6 +83,8 @@ def less_exact_side(output: Any, expected: Any, exact: Any) -> str:
     if not gap:
         return ""
     errors = f"Against float64, the reference is off by up to {theirs:.3g} and this program by {ours:.3g}"
+    if ours > theirs and f"{ours:.3g}" == f"{theirs:.3g}":
+        return f"\n{errors}: neither side is the less exact."
     if ours <= theirs:
         return (
             f"\n{errors}: the reference is the less exact side. The check is against it, so round as it does."

@@ -38,7 +38,9 @@ class Evolve:
     def check(self, path: Path) -> tuple[Json, float]:
         """The verdict, and the command's wall time."""
         started = time.monotonic()
-        output, errors = self._start("check", str(path), *self._target, "--json").communicate()
+        output, errors = self._start(
+            "check", str(path), *self._target, "--no-compile", "--json"
+        ).communicate()
         verdict = json.loads(output) if output else {"status": "no verdict", "reason": errors[-300:]}
         return verdict, time.monotonic() - started
 

@@ -2,23 +2,68 @@
 
 import importlib
 import math
+import types
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..evaluator.formats.function.portable import describe, digest, has_layout, shape_at, source_of
+from ..evaluator.formats.function.portable import describe, digest, has_layout, shape_at, source_of, table_of
 
 Tensors = Sequence[torch.Tensor]
 Module = torch.nn.Module | None
+MOST_KEYS = 10_000
+PLAIN_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
+LEAVES = frozenset([type(None), bool, int, float, str, torch.dtype])
+
+
+class _AnyTensor:
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, torch.Tensor)
+
+
+class Snapshot:
+    """Tells in one comparison that a module is as it was, since `describe` is too slow for every call."""
+
+    def __init__(self, module: torch.nn.Module, weights: Sequence[Sequence[str]] = ()) -> None:
+        self.slots = [(table_of(module.get_submodule(".".join(path)), name), name) for *path, name in weights]
+        self.live: list[Any] = [vars(module)]
+        self.copies: list[Any] = []
+        seen = {id(module)}
+        for container in self.live:  # It grows as it is read.
+            self.copies.append(kept := list(container) if isinstance(container, list) else dict(container))
+            for key, value in enumerate(container) if isinstance(container, list) else container.items():
+                if isinstance(value, torch.Tensor):
+                    kept[key] = _AnyTensor()
+                self.live += _containers(value, seen)
+
+    def holds(self) -> bool:
+        try:
+            return self.copies == self.live
+        except (RuntimeError, ValueError):  # An array has taken the place of another value.
+            return False
+
+
+def _containers(value: Any, seen: set[int]) -> list[Any]:
+    """The dicts and lists in which a value keeps what can change."""
+    if isinstance(value, tuple):
+        return [each for item in value for each in _containers(item, seen)]
+    is_opaque = isinstance(value, torch.Tensor | types.ModuleType) or callable(value)
+    if id(value) in seen or (is_opaque and not isinstance(value, torch.nn.Module)):
+        return []
+    seen.add(id(value))
+    fields = getattr(value, "__dict__", None)
+    return [each for each in (value, fields) if isinstance(each, dict | list)]
 
 
 class Guards:
-    """Each method returns why the kernel cannot run, or None."""
+    """Each `of_` method returns why the kernel cannot run, or None."""
 
     def __init__(self, verified: dict[str, Any]) -> None:
         self.verified, self.decisions = verified, dict[Any, str | None]()
+        self.snapshots = weakref.WeakKeyDictionary[torch.nn.Module, Snapshot]()
         self.constants = [
             (vars(importlib.import_module(m)), name, value) for m, name, value in verified["constants"]
         ]
@@ -30,17 +75,39 @@ class Guards:
                 f"{self.edited} has been edited, so {verified['name']} runs the original.", stacklevel=4
             )
 
+    def key(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """All that the path of an ordinary call depends on. Two calls with one key take the same path."""
+        if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack() or _is_transformed():
+            return None
+        for names, name, value in self.constants:
+            if names.get(name) != value:
+                return None
+        key: list[Any] = [torch.is_grad_enabled(), len(args), *kwargs]
+        values = [*args, *kwargs.values()]
+        if module is not None:
+            if not ((snapshot := self.snapshots.get(module)) and snapshot.holds()):
+                return None
+            for table, name in snapshot.slots:
+                values.append(table[name])
+        for t in values:
+            if (kind := type(t)) in LEAVES:
+                key += kind, t
+            elif kind in PLAIN_TENSORS and t.layout is torch.strided and not t.is_nested:
+                key += t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.requires_grad, t.is_conj()
+                key.append(t.is_cuda and torch._C._cuda_getDevice())
+            else:
+                return None
+        return tuple(key)
+
     def of_values(self, module: Module, tensors: Tensors) -> str | None:
-        if module is not None and describe(module) != self.verified["module"]:
-            return "the module's layers, attributes, hooks or training mode differ"
+        if module is not None and not ((snapshot := self.snapshots.get(module)) and snapshot.holds()):
+            if describe(module) != self.verified["module"]:
+                return "the module's layers, attributes, hooks or training mode differ"
+            self.snapshots[module] = Snapshot(module, self.verified["weights"])
         for names, name, value in self.constants:
             if names.get(name) != value:
                 return f"the constant {name} has another value"
-        if (
-            torch._C._are_functorch_transforms_active()
-            or torch.autograd.forward_ad._current_level >= 0
-            or torch._C._is_tracing()
-        ):
+        if _is_transformed():
             return "a torch.func transform, forward-mode AD or the JIT tracer is active"
         try:
             key = tuple(
@@ -49,7 +116,7 @@ class Guards:
         except RuntimeError:
             return "a tensor is sparse, nested or has no memory"
         if (reason := self.decisions.get(key, "")) == "":
-            if len(self.decisions) > 10_000:
+            if len(self.decisions) > MOST_KEYS:
                 self.decisions.clear()
             reason = self.decisions[key] = self._of_tensors(tensors)
         if reason:
@@ -90,6 +157,11 @@ class Guards:
             alike, key=lambda each: sum(abs(math.log(sizes[name] / each[0][name])) for name in ranges)
         )
         return None if gains else f"the original is faster near {sizes}"
+
+
+def _is_transformed() -> bool:
+    is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return is_traced or torch.autograd.forward_ad._current_level >= 0
 
 
 def _is_as(module: str, names: list[str], expected: str) -> bool:

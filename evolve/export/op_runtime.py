@@ -20,7 +20,7 @@ from ..evaluator.formats.function.portable import (
     unflatten,
     with_tensors,
 )
-from .op_guards import Guards, Module, Tensors
+from .op_guards import MOST_KEYS, Guards, Module, Tensors
 
 
 def load(name: str, source: str) -> types.ModuleType:
@@ -39,18 +39,27 @@ class FastOp:
         self.verified, self.kernel_source, self.original = verified, kernel_source, original
         self.guards, self.kernels, self.lock = Guards(verified), dict[torch.device, Any](), threading.Lock()
         self.modules = weakref.WeakValueDictionary[int, torch.nn.Module]()
+        self.shortcuts = dict[Any, tuple[Any, bool]]()  # By key: the kernel, and whether autograd records it.
         self.unverified = set[int]()  # Those of the modules whose code differs.
         self.tree, self.positional = verified["tree"], verified["positional"]
         self.defaults = {name: unflatten(tree, iter(())) for name, tree in verified["defaults"].items()}
+        self.has_keyword_defaults = bool(self.defaults.keys() - set(self.positional))
         self.dtypes = [getattr(torch, spec[1]) for spec in verified["tensors"]]
         self.harmless_autocast = [getattr(torch, dtype) for dtype in verified["autocast"]]
         self.device_type = "cpu" if verified["device"] == "CPU" else "cuda"
         self.op, self.backward_op = self._register()
 
     def call(self, module: Module, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        key = None if is_compiling else self.guards.key(module, args, kwargs)
+        if key and (shortcut := self.shortcuts.get(key)):
+            kernel, needs_grad = shortcut
+            if kwargs or self.defaults:
+                args, kwargs = self._bind(args, kwargs)
+            result = kernel(*args, **kwargs) if module is None else kernel(module, *args, **kwargs)
+            return _guard_backward(result) if needs_grad else result
         tensors: list[torch.Tensor] = []
         bound, reason = self._gather(module, args, kwargs, tensors)
-        is_compiling = torch.compiler.is_compiling()
         if reason or (reason := self._why_not(module, tensors, is_compiling)):
             return self._original(module)(*args, **kwargs)
         needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -59,18 +68,18 @@ class FastOp:
             or torch._C._len_torch_dispatch_stack()
             or (needs_grad and not self._has_gradients(tensors))
         ):
-            if (
-                needs_grad and self.verified["written"]
-            ):  # torch.library takes no gradient for an op that mutates.
+            if needs_grad and self.verified["written"]:  # An op that mutates cannot have a gradient.
                 return self._original(module)(*args, **kwargs)
             result = self.op(*tensors) if module is None else self.op(*tensors, handle)
             return unflatten(
                 self.verified["result"], iter([result] if self.verified["outputs"] == 1 else result)
             )
+        if key and not self.verified["written"]:  # A key does not show whether two tensors share memory.
+            if len(self.shortcuts) > MOST_KEYS:
+                self.shortcuts.clear()
+            self.shortcuts[key] = self.kernels[tensors[0].device], needs_grad
         result = self._kernel(module, tensors[0].device)(*bound[0], **bound[1])
-        if needs_grad:
-            _guard_backward(result)
-        return result
+        return _guard_backward(result) if needs_grad else result
 
     def explain(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         tensors: list[torch.Tensor] = []
@@ -82,22 +91,24 @@ class FastOp:
         lacks_gradients = needs_grad and self.verified["written"] and not self._has_gradients(tensors)
         return "it writes in place, and the kernel has no gradients" if lacks_gradients else None
 
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Give every parameter its value, as when the kernel was verified."""
+        given = len(args)
+        if kwargs or self.has_keyword_defaults:
+            defaults = self.defaults.items()
+            rest = {name: value for name, value in defaults if name not in self.positional[:given]}
+            rest.update(kwargs)
+            args = (*args, *[rest.pop(name) for name in self.positional[given:] if name in rest])
+            kwargs = {name: rest[name] for name in sorted(rest)}
+        elif given < len(self.positional):
+            args = (*args, *[self.defaults.get(name, ...) for name in self.positional[given:]])
+        return args, kwargs
+
     def _gather(
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> tuple[Any, str | None]:
-        """Give every parameter its value, as when the kernel was verified. `torch.compile` traces this."""
-        given = len(args)
-        if kwargs or self.defaults:
-            rest = {
-                **{
-                    name: value
-                    for name, value in self.defaults.items()
-                    if name not in self.positional[:given]
-                },
-                **kwargs,
-            }
-            args = (*args, *[rest.pop(name) for name in self.positional[given:] if name in rest])
-            kwargs = {name: rest[name] for name in sorted(rest)}
+        """Collect the call's tensors, and check all that `torch.compile` knows as it traces this."""
+        args, kwargs = self._bind(args, kwargs)
         if flatten((args, kwargs), tensors) != self.tree:
             return None, "the arguments other than tensors differ, or a tensor is of a subclass"
         if self.guards.edited:
@@ -119,11 +130,8 @@ class FastOp:
             if [tensor.dtype for tensor in tensors] != self.dtypes:
                 return "a dtype differs"
             names = [] if module is None else [name for name, _ in module.named_parameters()]
-            return (
-                None
-                if all(tuple(name.split(".")) in self.verified["weights"] for name in names)
-                else "it has other parameters"
-            )
+            is_known = all(tuple(name.split(".")) in self.verified["weights"] for name in names)
+            return None if is_known else "it has other parameters"
         return self.guards.of_values(module, tensors) or self._load(tensors[0].device)
 
     def _load(self, device: torch.device) -> str | None:
@@ -138,9 +146,8 @@ class FastOp:
             ):
                 try:
                     name = f"{self.verified['op']}_{device.index or 0}"
-                    self.kernels[device] = self.kernels.get(device) or getattr(
-                        load(name, self.kernel_source), self.verified["entry"]
-                    )
+                    if device not in self.kernels:  # Another thread may have built it.
+                        self.kernels[device] = getattr(load(name, self.kernel_source), self.verified["entry"])
                 except Exception as error:  # noqa: BLE001 - such as a missing compiler
                     self.kernels[device] = None
                     warnings.warn(
@@ -342,13 +349,14 @@ def _fresh(results: Tensors, others: Tensors) -> list[torch.Tensor]:
     return found
 
 
-def _guard_backward(result: Any) -> None:
+def _guard_backward(result: Any) -> Any:
     outputs = [result]
     if not isinstance(result, torch.Tensor):
         flatten_result(result, outputs := [])
     for output in outputs:
         if output.grad_fn:
             output.grad_fn.register_prehook(_before_backward)
+    return result
 
 
 def _before_backward(cotangents: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:

@@ -16,7 +16,7 @@ import torch
 Tree = tuple[Any, ...]  # A value with its tensors taken out, as (kind, contents).
 Size = int | Sequence[Any]  # A number, or (dimension, factor, offset).
 SCALARS = {type(None): "none", bool: "bool", int: "int", float: "float", str: "str"}
-BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "_is_torch_compile", "_compiled_call_impl"])
 
 
 def evaluate(text: str) -> Any:
