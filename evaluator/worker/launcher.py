@@ -164,8 +164,16 @@ def xyz(size: Any) -> tuple[int, ...]:
 
 def parameter(code: int, what: str) -> tuple[Any, Callable[[Any, int], Any]]:
     """A parameter's ctypes type, and a function that converts an argument for it or refuses it."""
+    if code == POINTER:
+        return ctypes.c_longlong, pointer(what)
+    if code > POINTER:
+        return None, struct(what, code - POINTER)
+    name, ctype = list(SCALARS.items())[code]
+    return ctype, real(what) if name in ("float", "double") else integer(what, name)
 
-    def pointer(value: Any, device: int) -> int:
+
+def pointer(what: str) -> Callable[[Any, int], int]:
+    def convert(value: Any, device: int) -> int:
         if isinstance(value, torch.Tensor):
             if value.get_device() == device or (value.is_cpu and value.is_pinned()):
                 return value.data_ptr()
@@ -174,25 +182,39 @@ def parameter(code: int, what: str) -> tuple[Any, Callable[[Any, int], Any]]:
             return value or 0
         raise TypeError(f"{what} takes a tensor, an address or None, not {type(value).__name__}")
 
-    def struct(value: Any, device: int) -> Any:
-        size = ctypes.sizeof(value) if isinstance(value, ctypes.Structure) else 0
-        if code - POINTER == (128 if isinstance(value, driver.CUtensorMap) else size):
-            return value
-        raise TypeError(f"{what} takes a ctypes.Structure or a CUtensorMap of {code - POINTER} bytes")
+    return convert
 
-    def real(value: Any, device: int) -> float:
+
+def struct(what: str, size: int) -> Callable[[Any, int], Any]:
+    def convert(value: Any, device: int) -> Any:
+        if isinstance(value, driver.CUtensorMap) and size == 128:
+            return value
+        if isinstance(value, ctypes.Structure) and ctypes.sizeof(value) == size:
+            return value
+        raise TypeError(f"{what} takes a ctypes.Structure or a CUtensorMap of {size} bytes")
+
+    return convert
+
+
+def real(what: str) -> Callable[[Any, int], float]:
+    def convert(value: Any, device: int) -> float:
         if isinstance(value, (float, Real)):
             return float(value)
         raise TypeError(f"{what} takes a number, not {type(value).__name__}")
 
-    def integer(value: Any, device: int) -> int:
+    return convert
+
+
+def integer(what: str, name: str) -> Callable[[Any, int], int]:
+    count = 2 if name == "bool" else 256 ** ctypes.sizeof(SCALARS[name])
+    low = -count // 2 if SCALARS[name](-1).value < 0 else 0
+    high, kind = low + count, bool if name == "bool" else int
+
+    def convert(value: Any, device: int) -> int:
         if not isinstance(value, (int, Integral)):
             raise TypeError(f"{what} takes an integer, not {type(value).__name__}")
-        if ctype(number := int(value)).value != number:
-            raise OverflowError(f"{what} is {number}, which does not fit its type, {name}")
-        return bool(number) if name == "bool" else number
+        if not low <= int(value) < high:
+            raise OverflowError(f"{what} is {value}, which does not fit its type, {name}")
+        return kind(value)
 
-    if code >= POINTER:
-        return (ctypes.c_longlong, pointer) if code == POINTER else (None, struct)
-    name, ctype = list(SCALARS.items())[code]
-    return ctype, real if name in ("float", "double") else integer
+    return convert
