@@ -124,7 +124,7 @@ def _docstring(archive: Archive, verified: Json, device: str, result: Result) ->
     flags = f", allow_tf32 is {matmul} for matmul and {cudnn} for cuDNN" * (verified["device"] != "CPU")
     paragraphs = [
         f"A faster Model for the KernelBench problem {archive.brief.name}, found by evolve.",
-        USE,
+        USE if verified["gains"] else f"{USE} The original is faster, and so is always used.",
         f"A call on the {device} takes {microseconds(result.time_us)}, against "
         f"{microseconds(result.baseline_us)}: {against_baseline(result, archive.brief.baseline_name)}. "
         f"Outputs were checked against Model's at precision {verified['setup']['precision']}, on fresh draws "

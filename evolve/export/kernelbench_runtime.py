@@ -25,6 +25,9 @@ SEED = 42  # KernelBench's.
 class ExactGuards(Guards):
     """A problem has one shape, and the judge tries a solution only on the default stream."""
 
+    def key(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """No call takes a shortcut, since its path also depends on the stream, the flags and the weights."""
+
     def of_values(self, module: Module, tensors: Tensors) -> str | None:
         if reason := super().of_values(module, tensors):
             return reason

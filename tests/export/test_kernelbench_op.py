@@ -29,7 +29,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.linear, self.scale, self.last = torch.nn.Linear(width, width), scale, torch.nn.Identity()
 
-    def forward(self, x):
+    def forward(self, x, unused=None):
         return self.last(self.linear(x) * self.scale)
 
 
@@ -147,8 +147,11 @@ def test_changed_weights_reach_the_kernel_only_if_it_follows_them(kind):
     ):
         change()
         assert takes_kernel(fast, model, x) == follows
+        with torch.no_grad():
+            assert takes_kernel(fast, model, x) == follows
         model.load_state_dict(original.state_dict())
-        assert takes_kernel(fast, model, x)
+        with torch.no_grad():
+            assert takes_kernel(fast, model, x)
     wrapper = fast.ModelNew(original)
     assert wrapper.linear.weight is original.linear.weight and takes_kernel(fast, wrapper, x) == follows
     torch.manual_seed(42)

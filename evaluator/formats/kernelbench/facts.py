@@ -16,10 +16,11 @@ def of(reference: Reference, sample: Any) -> Json:
     """`sample` is one of the model's outputs. Tensors are numbered with the inputs first."""
     model, data = reference.runner.model, reference.generate(1)
     inputs, outputs = list[torch.Tensor](), list[torch.Tensor]()
-    tree = portable.flatten((tuple(data[:-1] if reference.setup.is_random else data), {}), inputs)
+    arguments = tuple(data[:-1] if reference.setup.is_random else data)
+    tree = portable.flatten((arguments, {}), inputs)
     weights = dict(_weights(model))
     named = {f"input {index}": tensor for index, tensor in enumerate(inputs)} | weights
-    parameters = inspect.signature(model.forward).parameters.values()
+    parameters = list(inspect.signature(model.forward).parameters.values())[: len(arguments)]
     return {
         "setup": asdict(reference.setup),
         "tf32": [torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32],
