@@ -45,6 +45,7 @@ class Run:
         self._archive = Archive(Store(self.folder))
         self._store = self._archive.store
         self._place: dict[str, Any] = {}  # The workers last asked for. The folder does not keep them.
+        self._has_named_files = False
 
     @classmethod
     def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
@@ -67,6 +68,7 @@ class Run:
             creation.create_run(settings, user_path(runs_dir), queue_only or bool(settings.ray), **objects)
         )
         run._update_settings(options)
+        run._name_files()
         return run
 
     @property
@@ -88,6 +90,7 @@ class Run:
             gpu = placing.moved(self._archive.gpu, self._resolve(options), asked="gpu" in _given(options))
             settings = self._update_settings(options)
             Study(self._archive, settings).recover()
+            self._name_files()
             proposals = Proposals(
                 proposers.create(self._archive, settings) if settings.iterations != 0 else [], settings
             )
@@ -106,6 +109,7 @@ class Run:
 
     def ask(self, **options: Any) -> Ticket:
         """The next prompt, as `.prompt`, and its ticket, as `.id`."""
+        self._name_files()
         return Study(self._archive, self._update_settings(options)).ask()
 
     def tell(self, ticket: str, reply: str, evaluate: bool = True, **options: Any) -> Candidate:
@@ -125,6 +129,7 @@ class Run:
         """Queue so many of a model's proposals, without evaluating them."""
         settings = self._update_settings(options | {"iterations": count})
         before = self._store.next_number(Candidate)
+        self._name_files()
         with self._logged():
             model = llm.Llm(self._archive, settings, evaluated=False)
             proposals = Proposals([model], settings)
@@ -153,6 +158,17 @@ class Run:
             cause = f" ({candidate.reason})" if candidate.reason else ""
             raise UsageError(f"{candidate.id} is {candidate.status}{cause}. Export one that is ok.")
         return export(self._archive, candidate, user_path(path), form)
+
+    def _name_files(self) -> None:
+        """Until the run's first prompt, each command says which of the user's code a model would see."""
+        if self._has_named_files or self._store.by_id(Ticket, "t1"):
+            return
+        self._has_named_files, spec = True, self._archive.problem.spec
+        if excerpts := spec.get("excerpts"):
+            names = [
+                "your script or notebook" if file == f"{spec['embedded']}.py" else file for file in excerpts
+            ]
+            log.warning(f"Prompts will show code from {', '.join(names)}, and no values of tensors.")
 
     def _confirm(self, candidate: Candidate, settings: Settings) -> Candidate:
         gpu = placing.moved(self._archive.gpu, settings, asked=False)

@@ -251,7 +251,7 @@ def _price(value: Any) -> tuple[float, float]:
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "task": (_text, "a task's name or path"),
     "precision": (lambda value: PRECISIONS[_word(value)], "fp32, tf32, fp16 or bf16"),
-    "args": (_text, "the arguments, such as 'bf16[B,1536], 1e-6'"),
+    "args": (lambda value: ", ".join(_texts(value)) or None, "the arguments, such as 'bf16[B,1536], 1e-6'"),
     "dim": (lambda value: "; ".join(_texts(value)) or None, "a range as B=1..4096, or sizes as B=16,4096"),
     "backward": (lambda value: _flag(value) or None, "true or false"),
     "compile": (lambda value: None if _flag(value) else False, "true or false"),

@@ -48,5 +48,8 @@ class Format(ABC):
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         """The programs that a search starts from, by the name that each is shown under."""
 
+    def try_out(self, problem: Problem, gpu: str) -> None:  # noqa: B027 - most formats leave it to the judge
+        """Raise `UsageError` for a fault that shows before a run is made. This may run the task's code."""
+
     def default_export(self, brief: Brief) -> str:
         return "submission" if brief.leaderboard else "plain"

@@ -17,7 +17,7 @@ class BuiltInFormat(Format):
     task = f"{tasks.__name__}:from_problem"
 
     def recognises(self, target: Target) -> bool:
-        return target.text in tasks.names()
+        return target.text in tasks.names() and "code" not in target.options
 
     def read(self, target: Target) -> Problem:
         return Problem(target.text, "built_in")

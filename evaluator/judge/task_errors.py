@@ -21,7 +21,7 @@ def _places(task: Task, error: BaseException) -> list[str]:
     places: dict[str, str] = {}
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)  # torch has a utils.py too.
-        if path.parent.name == "<task>" or path.parent.parent == builds.root() / "tasks":
+        if path.parent.name == "<task>" or path.is_relative_to(builds.root() / "tasks"):
             name = task.file_names.get(path.name, path.name)
             places.setdefault(name, f"{name}, line {frame.lineno}: {(frame.line or '')[:200]}")
     return list(places.values())

@@ -33,6 +33,7 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
         gpu = find_card(settings.gpu).short_name
     if not queue_only:
         formats.require(problem)
+    formats.get(problem.format).try_out(problem, gpu)
     own_seeds = {} if seeds else formats.get(problem.format).seeds(problem, gpu)
     seeds += [seed for seed in own_seeds.items() if seed[0] != COMPILED_NAME or settings.compile is not False]
     if settings.random_seed is None:
@@ -55,8 +56,6 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
         shutil.rmtree(folder, ignore_errors=True)
         raise
     store.close()
-    if excerpts := problem.spec.get("excerpts"):
-        log.warning(f"Prompts will show code from {', '.join(excerpts)}, and no values of tensors.")
     return folder
 
 
@@ -83,7 +82,13 @@ def read_program(path: Path, what: str) -> str:
 def find_task(settings: Settings, **objects: Any) -> Problem:
     if settings.task is None:
         raise UsageError(f"Which task? Give --task, one of: {', '.join(tasks.names())}. {formats.accepted()}")
-    return formats.find(settings.task, **settings.task_options, **objects)
+    problem = formats.find(settings.task, **settings.task_options, **objects)
+    if problem.format == "function" and settings.allow_input_writes:
+        raise UsageError(
+            f"A kernel stands in for {problem.name}, so it may write only where that does. "
+            "Leave --allow-input-writes out."
+        )
+    return problem
 
 
 def find_card(gpu: str) -> device.Card:

@@ -23,6 +23,11 @@ class FunctionFormat(Format):
 
         return capture(target.options.get("code", target.text), target.options)
 
+    def try_out(self, problem: Problem, gpu: str) -> None:
+        from .examining import try_out
+
+        try_out(problem, gpu)
+
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         compiled = {COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {}
         return {"the original": programs.eager(problem.spec)} | compiled

@@ -20,6 +20,7 @@ SHORT_NAMES = {
 }
 EXAMPLE = "as in --args 'bf16[B,1536], i64[B]<32000|-100, eps=1e-6'"
 MAX_LENGTH = 10_000
+MAX_RANK = 16
 SPECIAL_SHARE = 0.1
 
 
@@ -32,6 +33,16 @@ class Described:
     values: Json = field(default_factory=dict)  # How to draw them: see `values.py`.
     layout: list[Any] | None = None  # None is contiguous.
     needs_grad: bool = True
+
+    def to_spec(self, name: str) -> Json:
+        return {
+            "name": name,
+            "dtype": self.dtype,
+            "shape": self.shape,
+            "layout": self.layout or [[axis, 0] for axis in reversed(range(len(self.shape)))],
+            "values": self.values,
+            "needs_grad": self.needs_grad and self.dtype in ("float16", "bfloat16", "float32", "float64"),
+        }
 
 
 def parse_args(text: str) -> tuple[list[Any], Json]:
@@ -46,9 +57,16 @@ def parse_args(text: str) -> tuple[list[Any], Json]:
         raise UsageError(
             f"--args cannot be read: {cause}. List the arguments between commas, {EXAMPLE}."
         ) from None
-    if not isinstance(call, ast.Call) or not all(keyword.arg for keyword in call.keywords):
+    if not (
+        isinstance(call, ast.Call)
+        and isinstance(call.func, ast.Name)
+        and all(each.arg for each in call.keywords)
+    ):
         raise UsageError(f"--args is not a list of arguments. Write it {EXAMPLE}.")
-    return [_value(node) for node in call.args], {str(each.arg): _value(each.value) for each in call.keywords}
+    keywords = {str(each.arg): _value(each.value) for each in call.keywords}
+    if len(keywords) < len(call.keywords):
+        raise UsageError("--args gives a keyword twice. Give each once.")
+    return [_value(node) for node in call.args], keywords
 
 
 def _value(node: ast.expr) -> Any:
@@ -74,7 +92,7 @@ def _value(node: ast.expr) -> Any:
             return getattr(torch, _dtype(ast.unparse(node)) or "")
     try:
         return ast.literal_eval(node)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         raise _bad(
             node, f"is neither a tensor nor a plain literal. Quote a string, and write a tensor {EXAMPLE}"
         ) from None
@@ -86,7 +104,13 @@ def _tensor(node: ast.Subscript) -> Described:
             name.lower(), [*SHORT_NAMES, *SHORT_NAMES.values(), "bool"], 1, 0
         )[0]
         raise _bad(node, f"has no dtype that torch knows. Did you mean {nearest}?")
+    if not re.fullmatch(
+        r"bool|b?float(16|32|64)|float8_e[45]\w+|int(8|16|32|64)|uint8|complex(64|128)", dtype
+    ):
+        raise _bad(node, "has a dtype whose values cannot be drawn. Pass its bits as u8, and view them")
     sizes = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    if len(sizes) > MAX_RANK:
+        raise _bad(node, f"has over {MAX_RANK} dimensions. Merge some")
     return Described(dtype, [_size(size) for size in sizes])
 
 
@@ -102,7 +126,7 @@ def _is_inexact(tensor: Described) -> bool:
 
 def _size(node: ast.expr) -> Size:
     match node:
-        case ast.Constant(int(size)) if size > 0:
+        case ast.Constant(int(size)) if size > 0 and size is not True:
             return size
         case ast.Name(name):
             return [name, 1, 0]
@@ -167,3 +191,17 @@ def parse_dims(texts: Sequence[str]) -> dict[str, Json]:
             raise UsageError(f"--dim {text} needs sizes of 1 or more, and a range needs the smaller first.")
         dims[name] = {"range": sizes} if found[2] and sizes[0] < sizes[1] else {"sizes": sorted(set(sizes))}
     return dims
+
+
+def check_dims(described: list[Described], dims: Json) -> None:
+    in_shapes = {size[0] for each in described for size in each.shape if not isinstance(size, int)}
+    in_bounds = {each.values["below"][0] for each in described if isinstance(each.values.get("below"), list)}
+    for name in sorted((in_shapes | in_bounds) - dims.keys()):
+        raise UsageError(
+            f"--args uses the dimension {name}. Give its sizes, as in --dim {name}=1..4096 or {name}=16,4096."
+        )
+    for name in sorted(dims.keys() - in_shapes):
+        if name not in in_bounds or len(dims[name].get("sizes", ())) != 1:
+            raise UsageError(
+                f"--dim gives {name}, which no shape in --args has. Use it there, or leave it out."
+            )

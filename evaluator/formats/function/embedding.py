@@ -3,12 +3,12 @@
 import ast
 import builtins
 import contextlib
+import functools
 import inspect
 import linecache
-import symtable
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,7 +16,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...protocol import UsageError
+from . import code
 from .portable import SCALARS
+
+PREFIX = "_original_"  # Of the name of such a module.
 
 
 def is_importable(value: Any) -> bool:
@@ -29,35 +32,67 @@ def is_importable(value: Any) -> bool:
     )
 
 
-def embed(roots: Iterable[Any]) -> str:
-    """A module that defines these functions and classes, and everything of their own that they use."""
-    imports, body = {"import torch"}, dict[str, str]()
+def import_path(value: Any) -> tuple[str, str] | None:
+    """A module that holds it, and its name there. A decorator or `partial` can hide both."""
+    if is_importable(value):
+        return value.__module__, value.__name__
+    if not callable(value):
+        return None
+    for home in (torch, torch.nn.functional):
+        if getattr(home, name := getattr(value, "__name__", ""), None) is value:
+            return home.__name__, name
+    inner = [getattr(value, "func", None), *_enclosed(value).values()]
+    for module in (getattr(each, "__module__", None) for each in (value, *inner)):
+        if isinstance(module, str) and code.is_own(module) and module in sys.modules:
+            for name, held in vars(sys.modules[module]).items():
+                if held is value:
+                    return module, name
+    return None
+
+
+def embed(roots: Mapping[str, Any]) -> str:
+    """A module that defines these names, and everything of their own that they use."""
+    imports, body, seen = {"import torch"}, list[str](), dict[str, Any]()
+
+    # A class with no methods has no link to the notebook that it is from, but its neighbours have.
+    scopes = {
+        each.__module__: each.__globals__
+        for root in roots.values()
+        for each in _functions(root)
+        if each.__code__.co_filename != "<string>"
+    }
 
     def add(name: str, value: Any) -> None:
-        if name in body:
+        if name in seen:
+            if seen[name] is not value and not (is_literal(value) and literal(value) == literal(seen[name])):
+                raise UsageError(f"The code uses two different things that are named `{name}`. Rename one.")
             return
+        seen[name] = value
         if isinstance(value, ModuleType):
             imports.add(f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}")
-        elif home := _import_path(value):
+        elif home := import_path(value):
             imports.add(f"from {home[0]} import {home[1]}" + f" as {name}" * (home[1] != name))
-        elif isinstance(value, FunctionType | type):
-            body[name] = ""  # For a definition that refers to itself.
-            source = _source(value)
-            for other, held in _globals(value, source):
-                add(other, held)
-            del body[name]  # It goes after what it uses.
-            body[name] = source + f"\n{name} = {value.__name__}\n" * (name != value.__name__)
         elif is_literal(value):
-            body[name] = f"{name} = {literal(value)}\n"
+            body.append(f"{name} = {literal(value)}\n")
+        elif isinstance(value, functools.partial) and is_literal((value.args, value.keywords)):
+            add(inner := f"_whole_{name}", value.func)
+            imports.add("import functools")
+            bound = f"*{literal(value.args)}, **{literal(value.keywords)}"
+            body.append(f"{name} = functools.partial({inner}, {bound})\n")
+        elif isinstance(value, type) or (_functions(value) and hasattr(value, "__name__")):
+            source = _source(value)
+            for other, held in _globals(value, source, scopes.get(value.__module__, {})):
+                add(other, held)
+            body.append(source + f"\n{name} = {value.__name__}\n" * (name != value.__name__))
         else:
             raise UsageError(
                 f"The code uses `{name}`, a {type(value).__name__} from outside it, which cannot be copied. "
                 "Pass it as an argument, or make the code a Module that holds it."
             )
 
-    for root in roots:
-        add(root.__name__, root)
-    return "\n\n".join(["\n".join(sorted(imports)) + "\n", *body.values()])
+    for name, root in roots.items():
+        add(name, root)
+    return "\n\n".join(["\n".join(sorted(imports)) + "\n", *body])
 
 
 def is_literal(value: Any) -> bool:
@@ -77,50 +112,73 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
-def _import_path(value: Any) -> tuple[str, str] | None:
-    name = getattr(value, "__name__", "")
-    if is_importable(value):
-        return value.__module__, name
-    homes = (home for home in (torch, torch.nn.functional) if getattr(home, name, None) is value)
-    return next(((home.__name__, name) for home in homes), None) if name else None
-
-
 def _functions(value: Any) -> list[FunctionType]:
-    members = vars(value).values() if isinstance(value, type) else [value]
-    unwrapped = (inspect.unwrap(getattr(each, "__func__", each)) for each in members)
-    return [each for each in unwrapped if isinstance(each, FunctionType)]
+    """The function under any decorators, or the methods of a class."""
+    members = vars(value).values() if isinstance(value, type) else [getattr(value, "fn", value)]  # Triton's.
+    plain = (getattr(each, "__func__", None) or getattr(each, "fget", each) for each in members)
+    return [inner for each in plain if isinstance(inner := inspect.unwrap(each), FunctionType)]
+
+
+def _enclosed(function: Any) -> dict[str, Any]:
+    if not isinstance(function, FunctionType):
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
 
 
 def _source(value: Any) -> str:
-    """A notebook keeps no file for a class, so the class is found through its methods."""
-    if value.__name__ == "<lambda>":
-        raise UsageError("A lambda has no name for its kernel to take. Write it with `def`.")
-    for function in _functions(value):
-        lines, line = linecache.getlines(function.__code__.co_filename), function.__code__.co_firstlineno
+    name = value.__name__
+    if name == "<lambda>":
+        raise UsageError("A lambda in a script or a notebook cannot be copied. Write it with `def`.")
+    if not (source := next(_sources(value), None)):
+        raise UsageError(f"The source of {name} cannot be found. Define it in a file or a notebook's cell.")
+    is_wrapped_later = hasattr(value, "__wrapped__") and not source.startswith("@")
+    hides_a_decorated_one = any(
+        isinstance(each, FunctionType) and each.__globals__.get(each.__name__) is value
+        for each in _enclosed(value).values()
+        if each is not value
+    )
+    if is_wrapped_later or (hides_a_decorated_one and not hasattr(value, "__wrapped__")):
+        raise UsageError(
+            f"{name} is wrapped in a way that cannot be copied. Apply the decorator with @, and have it "
+            "use functools.wraps. Or move the code to a file that can be imported."
+        )
+    return source
+
+
+def _sources(value: Any) -> Iterator[str]:
+    """A notebook keeps no file for a class, so that is found by its methods, or else in the latest cell."""
+    places: list[tuple[str, int | None]] = [
+        (each.__code__.co_filename, each.__code__.co_firstlineno) for each in _functions(value)
+    ]
+    if isinstance(value, type):
+        script = getattr(sys.modules.get(value.__module__), "__file__", None)
+        imported = {
+            vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is ModuleType
+        }
+        cells = [
+            file
+            for file in reversed(list(linecache.cache))
+            if file not in imported and code.is_own_file(file)
+        ]
+        places += [(file, None) for file in (script, *cells) if file]
+    for file, line in places:
+        lines = linecache.getlines(file)
         with contextlib.suppress(SyntaxError):
             for node in ast.walk(ast.parse("".join(lines))):
                 if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == value.__name__:
                     start = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-                    if start <= line <= (node.end_lineno or 0):
-                        return textwrap.dedent("".join(lines[start - 1 : node.end_lineno])).rstrip() + "\n"
-    with contextlib.suppress(OSError, TypeError):
-        return textwrap.dedent(inspect.getsource(value))
-    raise UsageError(
-        f"The source of {value.__name__} cannot be found. Define it in a file or a notebook's cell."
-    )
+                    if line is None or start <= line <= (node.end_lineno or 0):
+                        yield textwrap.dedent("".join(lines[start - 1 : node.end_lineno])).rstrip() + "\n"
 
 
-def _globals(value: Any, source: str) -> Iterator[tuple[str, Any]]:
+def _globals(value: Any, source: str, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """What the definition takes from the scopes around it."""
-    around = dict(vars(sys.modules.get(value.__module__, builtins)))
+    around = {base.__name__: base for base in getattr(value, "__bases__", ()) if base is not object}
+    around |= vars(sys.modules.get(value.__module__, builtins)) | scope
     for function in _functions(value):
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        around |= function.__globals__ | {name: cell.cell_contents for name, cell in cells}
-    around = {base.__name__: base for base in getattr(value, "__bases__", ()) if base is not object} | around
-    tables = [symtable.symtable(source, "<definition>", "exec")]
-    for table in tables:
-        tables += table.get_children()
-        for symbol in table.get_symbols():
-            name = symbol.get_name()
-            if symbol.is_global() and symbol.is_referenced() and name in around and not name.startswith("__"):
-                yield name, around[name]
+        if function.__module__ == value.__module__ and function.__code__.co_filename != "<string>":
+            around |= function.__globals__ | _enclosed(function)
+    for name in code.global_names(source):
+        if name in around and not name.startswith("__"):
+            yield name, around[name]

@@ -1,19 +1,22 @@
 """From example calls to the same description of tensors and dimensions that `--args` and `--dim` give."""
 
-import inspect
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ...protocol import Json, UsageError
-from . import values
+from . import loading, values
 from .arguments import Described
-from .portable import Size, has_layout
+from .calls import Call, Signature
+from .modules import tensors_of
+from .portable import Size, has_layout, with_tensors
 from .sizes import MAX_TIMED, Sizes
 
 
-def calls(examples: Any, signature: inspect.Signature) -> list[tuple[Sequence[Any], Json]]:
+def calls(examples: Any, signature: Signature) -> list[Call]:
     """An example is a tuple of arguments, a dict of keywords, or `(args, kwargs)`. A tensor alone will do."""
     if not (isinstance(examples, list | tuple) and examples):
         raise UsageError(
@@ -21,7 +24,7 @@ def calls(examples: Any, signature: inspect.Signature) -> list[tuple[Sequence[An
         )
 
     def is_keywords(value: Any, after: int = 0) -> bool:
-        parameters = list(signature.parameters.values())
+        parameters = signature.parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters) and after >= len(parameters) - 1
         return type(value) is dict and (
             takes_any or value.keys() <= {each.name for each in parameters[after:]}
@@ -38,13 +41,44 @@ def calls(examples: Any, signature: inspect.Signature) -> list[tuple[Sequence[An
                 found.append((args, keywords))
             case _:
                 found.append((example if isinstance(example, tuple | list) else (example,), {}))
-    return found
+    if not signature.takes(*found[0]) and isinstance(examples[0], torch.Tensor):  # One call, as (a, b).
+        found = [(examples, {})]
+    return [signature.bind(*each, f"example {number}") for number, each in enumerate(found, 1)]
 
 
-def describe(
-    names: list[str], columns: list[list[torch.Tensor]]
-) -> tuple[list[Described], Json, list[Sizes]]:
-    """`columns` has each tensor argument's examples. Returns descriptions, dims and timed sizes."""
+def try_calls(target: Any, name: str, calls: list[Call]) -> None:
+    """On copies, so that code which works in place changes nothing of the user's."""
+    for number, call in enumerate(calls, 1):
+        args, kwargs = tree_map_only(torch.Tensor, _copy, (call.args, call.kwargs))
+        function = target
+        if isinstance(target, torch.nn.Module):
+            function = with_tensors(target, tree_map_only(torch.Tensor, _copy, tensors_of(target))).forward
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                function(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001 - the user's code may raise anything
+            raise UsageError(
+                f"{name} fails on example {number}: {loading.explain(error)}. Fix the code or the example."
+            ) from None
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return copy.deepcopy(tensor.detach())
+
+
+def describe(calls: list[Call]) -> tuple[list[Described], Json, list[Sizes]]:
+    """A description of each tensor argument, the dimensions that vary, and the sizes to time."""
+    for number, call in enumerate(calls, 1):
+        if call.tree != calls[0].tree:
+            differing = [
+                name for name, value in call.scalars.items() if calls[0].scalars.get(name, ...) != value
+            ]
+            raise UsageError(
+                f"Example {number} differs from the first in {', '.join(differing) or 'its structure'}, and "
+                "only tensors may differ. Pass what varies as a tensor, or optimize each kind of call apart."
+            )
+    names = list(calls[0].tensors)
+    columns = [[call.tensors[name] for call in calls] for name in names]
     for name, column in zip(names, columns, strict=True):
         if len({(each.dtype, each.dim()) for each in column}) > 1:
             raise UsageError(
@@ -109,19 +143,9 @@ def _values(column: list[torch.Tensor], dims: dict[str, tuple[int, ...]]) -> Jso
 def _layout(name: str, column: list[torch.Tensor]) -> list[Any] | None:
     if all(each.is_contiguous() for each in column):
         return None
-    layout = layout_of(max(column, key=torch.Tensor.numel))
+    layout = values.layout_of(max(column, key=torch.Tensor.numel))
     if not all(has_layout(each, layout) for each in column):
         raise UsageError(
             f"The examples differ in the strides of {name}. Give them one layout, as .contiguous() does."
         )
-    return layout
-
-
-def layout_of(tensor: torch.Tensor) -> list[Any]:
-    """What `portable.strides_for` takes to give these strides."""
-    layout, extent = list[Any](), 1
-    for axis in sorted(range(tensor.dim()), key=lambda axis: (tensor.stride(axis), -axis)):
-        size, stride = tensor.shape[axis], tensor.stride(axis)
-        layout.append([axis, 0 if size == 1 else stride - extent if stride else None])
-        extent = stride * size if stride and size > 1 else extent
     return layout

@@ -15,7 +15,7 @@ import torch._functorch.config
 # Only the first shapes that it meets are compiled, and those are the timed ones.
 torch._dynamo.config.recompile_limit = {shapes}
 torch._functorch.config.donated_buffer = False  # A backward pass may run twice.
-compiled = torch.compile(original, dynamic=False, mode=MODE)
+_compiled = torch.compile(_original, dynamic=False, mode=MODE)
 """
 
 
@@ -33,13 +33,13 @@ def header(spec: Json, name: str | None = None) -> str:
 
 
 def eager(spec: Json) -> str:
-    return f"{_original(spec)}\n\n{header(spec)}\n    return original({_passed(spec)})\n"
+    return f"{_preamble(spec)}\n\n{header(spec)}\n    return _original({_passed(spec)})\n"
 
 
 def compiled(spec: Json, where: Sequence[Json] | None = None) -> str:
     """`torch.compile` of the original, at the timed sizes in `where` or else at all of them."""
-    setup = _original(spec) + COMPILE.format(knob=COMPILE_MODE_KNOB, shapes=len(where or spec["timed"]))
-    chosen = "compiled"
+    setup = _preamble(spec) + COMPILE.format(knob=COMPILE_MODE_KNOB, shapes=len(where or spec["timed"]))
+    chosen = "_compiled"
     if where and len(where) < len(spec["timed"]):
         axes = [
             (each["name"], axis, size)
@@ -51,16 +51,16 @@ def compiled(spec: Json, where: Sequence[Json] | None = None) -> str:
         wanted = {
             tuple(sizes[name] * factor + offset for _, _, (name, factor, offset) in axes) for sizes in where
         }
-        chosen = f"(compiled if ({actual}) in {sorted(wanted)} else original)"
+        chosen = f"(_compiled if ({actual}) in {sorted(wanted)} else _original)"
     return f"{setup}\n\n{header(spec)}\n    return {chosen}({_passed(spec)})\n"
 
 
-def _original(spec: Json) -> str:
+def _preamble(spec: Json) -> str:
     if "module" in spec:
         return (
-            f"import torch\n\n\n{header(spec, 'original')}\n    return type(self).forward({_passed(spec)})\n"
+            f"import torch\n\n\n{header(spec, '_original')}\n    return type(self).forward({_passed(spec)})\n"
         )
-    return f"import torch\nfrom {spec['original']} import {spec['name']} as original\n"
+    return f"import torch\nfrom {spec['original']} import {spec['name']} as _original\n"
 
 
 def _passed(spec: Json) -> str:

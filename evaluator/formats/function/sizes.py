@@ -5,7 +5,10 @@ import math
 import random
 from collections.abc import Mapping
 
+import torch
+
 from ...protocol import Json, UsageError
+from .portable import shape_at
 
 Sizes = dict[str, int]
 MAX_TIMED = 16
@@ -42,6 +45,15 @@ def checked(dims: Mapping[str, Json], timed: list[Sizes]) -> list[Sizes]:
         spans = {name: (low, max(low, high >> 3 * (draw % 2))) for name, (low, high) in ranges.items()}
         found.append(chance.choice(timed) | {name: chance.randint(*span) for name, span in spans.items()})
     return [sizes for sizes in _distinct(found) if sizes not in timed]
+
+
+def bytes_at(spec: Json, sizes: Sizes) -> int:
+    """Of the tensor arguments. A module's own tensors exist already."""
+    arguments = (each for each in spec["tensors"] if "path" not in each)
+    return sum(
+        math.prod(shape_at(each["shape"], sizes)) * getattr(torch, each["dtype"]).itemsize
+        for each in arguments
+    )
 
 
 def _distinct(all_sizes: list[Sizes]) -> list[Sizes]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,20 +11,19 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ... import attachments, rounding
-from ...closeness import copied, difference, is_inexact, pairs, tensors
+from ... import rounding
+from ...closeness import difference, is_inexact, tensors
 from ...protocol import Brief, Json, Problem
 from ...sandbox import builds
 from ...task import Case, Form, Task, label
-from . import check, describing, programs, sizes, values
-from .portable import describe, flatten_result
+from . import check, describing, examining, programs, sizes
+from .inputs import Inputs
 from .runner import Runner, in_a_row
 
-SCALES = {"scaled up": 8.0, "scaled down": 0.01}
-FEW_ELEMENTS, MORE_DRAWS = (
-    1000,
-    8,
-)  # A small result can be exact by luck, so its error is measured more often.
+FEW_ELEMENTS = 1000  # A result this small can be exact by luck, so its error is measured on more draws.
+MORE_DRAWS = 8
+MOST_GROWTH = 16  # A mix of the examples' sizes may be this many times as large as the largest example.
+QUOTED_VALUES = re.compile(r"the first, at (\[[\d, ]*\]), is (\S+) and should be \S+")
 ADAPTER = (
     "from evolve.evaluator.formats.function.runner import candidate\n\ncustom_kernel = candidate({spec!r})\n"
 )
@@ -53,10 +53,11 @@ class Function(Task):
 
     def prepare(self) -> list[str]:
         """Run the original a few times, to learn how it can be judged."""
-        self._written = self._examine()
+        examining.check_memory(self._spec, self._runner, self.device.type == "cpu")
+        self._facts = examining.behaviour(self._runner, self._inputs, self._spec["timed"][0])
         warnings = self._check_range()
         middle, self._variants = self._spec["timed"][len(self._spec["timed"]) // 2], []
-        for variant in self._all_variants():
+        for variant in self._inputs.variants(self._facts["has_integer_output"]):
             if self._is_usable(middle | variant):
                 self._variants.append(middle | variant)
             else:
@@ -64,7 +65,7 @@ class Function(Task):
                     f"kernels are not checked with {label(variant)}, since the original fails there"
                 )
         uses = [case["use"] for case in self._variants if "use" in case]
-        self._facts |= {"written": sorted(self._written), "dims": self._dims, "uses": uses}
+        self._facts |= {"dims": self._dims, "uses": uses}
         self._facts["autocast"] = [name for name in ("bfloat16", "float16") if self._ignores_autocast(name)]
         return warnings
 
@@ -76,53 +77,14 @@ class Function(Task):
         return [case or {"sizes": "fixed"} for case in timed]
 
     def generate(self, case: Case, seed: int) -> Json:
-        generator = torch.Generator(self.device).manual_seed(seed)
-        calls = [self._call(case, generator) for _ in range(2 if "use" in case else 1)]
-        return {"calls": calls} | ({"use": case["use"]} if "use" in case else {})
-
-    def _call(self, case: Case, generator: torch.Generator) -> Json:
-        drawn = [
-            values.perturb(self._weights[spec["path"]], spec["is_parameter"], generator, "weights" in case)
-            if "path" in spec
-            else values.draw(spec, case, generator, SCALES.get(case.get("inputs", ""), 1))
-            for spec in self._spec["tensors"]
-        ]
-        if not self._spec["backward"] or case.get("gradients") == "off":
-            return {"tensors": drawn}
-        wanted = [
-            tensor for tensor, spec in zip(drawn, self._spec["tensors"], strict=True) if spec["needs_grad"]
-        ]
-        for tensor in {"the first": wanted[:1], "all but the first": wanted[1:]}.get(
-            case.get("gradients", ""), wanted
-        ):
-            tensor.requires_grad_()
-        cotangents = [
-            torch.randn(each.shape, generator=generator, device=self.device).to(each.dtype)
-            if each.requires_grad
-            else None
-            for each in self._outputs(drawn)
-        ]
-        if not any(each is not None for each in cotangents):
-            raise RuntimeError("no output depends on an input that has a gradient. Leave --backward out")
-        return {"tensors": drawn, "cotangents": cotangents} | (
-            {"backward passes": 2} if "backward" in case else {}
-        )
-
-    def _outputs(self, drawn: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The original's, for their shapes and for which of them have gradients."""
-        spare = [
-            each.clone() if index in getattr(self, "_written", range(len(drawn))) else each
-            for index, each in enumerate(drawn)
-        ]
-        flatten_result(self._runner.forward(spare, with_grad=True), outputs := list[torch.Tensor]())
-        return outputs
+        return self._inputs.generate(case, seed)
 
     def reference(self, data: Json) -> Any:
         result = in_a_row([self._runner], data["calls"]) if "use" in data else self._runner(data)
         return tree_map_only(torch.Tensor, torch.Tensor.detach, result)
 
     def form(self, case: Case) -> Form:
-        written = frozenset() if "use" in case else self._written
+        written = frozenset() if "use" in case else self._inputs.written
         return Form(updated=written, compared=written)
 
     def mismatch(self, case: Case, data: Any, output: Any, expected: Any) -> str | None:
@@ -136,7 +98,22 @@ class Function(Task):
             exact = rounding.in_float64(functools.partial(self.reference, other))
             check.measure(self.reference(other), exact, errors)
         check.measure(expected, rounding.in_float64(lambda: self.reference(data)), errors)
-        return check.mismatch(output, expected, errors, is_varied)
+        return self._without_values(check.mismatch(output, expected, errors, is_varied))
+
+    def write_mismatch(self, case: Case, data: Any, index: int, got: Any, wanted: Any) -> str | None:
+        return self._without_values(super().write_mismatch(case, data, index, got, wanted))
+
+    def _without_values(self, reason: str | None) -> str | None:
+        """A reason goes into prompts, and a result can be a copy of a weight, or of an example's value."""
+        if not reason or not (self._spec["from_examples"] or "module" in self._spec):
+            return reason
+        return QUOTED_VALUES.sub(
+            lambda found: (
+                f"the first is at {found[1]}"
+                + f", and is {found[2]}" * (found[2].lstrip("-") in ("nan", "inf", "0"))
+            ),
+            reason,
+        )
 
     def take_faster_baseline(self, eager: Sequence[float], compiled: Sequence[float]) -> None:
         wins = [theirs < ours for ours, theirs in zip(eager, compiled, strict=True)]
@@ -158,7 +135,7 @@ class Function(Task):
         timed = [label(case) for case in self.ranked()]
         return Brief(
             self.name,
-            describing.for_a_model(self._spec | {"dims": self._dims}, self.device.type),
+            describing.for_a_model(self._spec | self._facts, self.device.type),
             timed[0] if len(timed) == 1 else f"the geometric mean of {len(timed)} shapes",
             self.baseline_name,
             None,
@@ -169,46 +146,22 @@ class Function(Task):
             facts=self._facts,
         )
 
-    def _examine(self) -> frozenset[int]:
-        """Refuse what an op could not reproduce. Returns which tensors the original writes into."""
-        call = self.generate(self._spec["timed"][0] | {"gradients": "off"}, 1)["calls"][0]
-        before, generators, module = copied(call["tensors"]), rounding.generator_states(), self._runner.module
-        versions, attributes = (
-            [each._version for each in call["tensors"]],
-            module is not None and describe(module),
-        )
-        result = self._runner.call(call)["output"]
-        if rounding.generator_states() != generators:
-            raise RuntimeError(
-                "it draws random numbers, which a kernel cannot match. Call .eval(), or leave dropout out"
-            )
-        if module is not None and (describe(module) != attributes or not self._runner.holds(call["tensors"])):
-            raise RuntimeError(
-                "it assigns to its own attributes. Keep state in buffers, and update those in place"
-            )
-        tree = flatten_result(result, outputs := list[torch.Tensor]())
-        if not outputs or "('unsupported', " in repr(tree):
-            raise RuntimeError(
-                f"it returns a {type(result).__name__}. Return tensors, alone or in tuples, lists or dicts"
-            )
-        self._facts = {"result": repr(tree), "outputs": len(outputs)}
-        after = zip(call["tensors"], before, versions, strict=True)
-        return frozenset(
-            i
-            for i, (new, old, version) in enumerate(after)
-            if new._version != version or difference(new, old)
-        )
-
     def _check_range(self) -> list[str]:
         """Between its examples, a function may have sizes that it cannot take, such as odd ones."""
-        if not self._spec["from_examples"] or all(
-            map(self._is_usable, sizes.checked(self._dims, self._spec["timed"]))
-        ):
+        if not self._spec["from_examples"]:
+            return []
+        timed, between = self._spec["timed"], sizes.checked(self._dims, self._spec["timed"])
+        most = MOST_GROWTH * max(sizes.bytes_at(self._spec, case) for case in timed)
+        if any(sizes.bytes_at(self._spec, case) > most for case in between):
+            cause = "some mixes of the examples' sizes are far larger than any example"
+        elif not all(map(self._is_usable, between)):
+            cause = "the original fails at some sizes between the examples'"
+        else:
             return []
         self._dims = {
             name: {"sizes": sorted({case[name] for case in self._spec["timed"]})} for name in self._dims
         }
-        return ["the original fails at some sizes between the examples', so kernels are for their sizes only"]
+        return [f"{cause}, so kernels are for the examples' sizes only"]
 
     def _ignores_autocast(self, dtype: str) -> bool:
         """Whether autocast leaves the original's results as they are, so that a kernel may run under it."""
@@ -217,22 +170,9 @@ class Function(Task):
             plain = in_a_row([self._runner], data["calls"])
             with torch.autocast(self.device.type, getattr(torch, dtype)):
                 cast = in_a_row([self._runner], data["calls"])
-            return all(a.dtype == b.dtype and not difference(a, b) for _, a, b in pairs(cast, plain))
+            both = zip(tensors(cast), tensors(plain), strict=True)
+            return all(a.dtype == b.dtype and not difference(a, b) for a, b in both)
         return False
-
-    def _all_variants(self) -> Iterator[Case]:
-        specs = self._spec["tensors"]
-        if any("float" in spec["dtype"] and "path" not in spec for spec in specs):
-            yield from ({"inputs": name} for name in SCALES)
-        if any(spec.get("is_parameter") for spec in specs):
-            yield {"weights": "with other signs"}
-        if self._spec["backward"]:
-            yield from ({"gradients": "off"}, {"backward": "twice"})
-            if sum(spec["needs_grad"] for spec in specs) > 1:
-                yield from ({"gradients": "the first"}, {"gradients": "all but the first"})
-        yield from ({"use": "two calls in a row"}, {"use": "two threads"})
-        if self.device.type == "cuda":
-            yield from ({"use": "two side streams"}, {"use": "a CUDA graph"})
 
     def _is_usable(self, case: Case) -> bool:
         try:
@@ -251,11 +191,8 @@ class Function(Task):
         return Runner(self._spec)
 
     @functools.cached_property
-    def _weights(self) -> dict[str, torch.Tensor]:
-        weights: dict[str, torch.Tensor] = torch.load(
-            attachments.path(self._spec["attachments"][0]), self.device, weights_only=True
-        )
-        return weights
+    def _inputs(self) -> Inputs:
+        return Inputs(self._spec, self._runner, self.device)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -31,6 +32,16 @@ def summarise(examples: Sequence[torch.Tensor]) -> Json:
     return summary
 
 
+def layout_of(tensor: torch.Tensor) -> list[Any]:
+    """What `portable.strides_for` takes to give these strides."""
+    layout, extent = list[Any](), 1
+    for axis in sorted(range(tensor.dim()), key=lambda axis: (tensor.stride(axis), -axis)):
+        size, stride = tensor.shape[axis], tensor.stride(axis)
+        layout.append([axis, 0 if size == 1 else stride - extent if stride else None])
+        extent = stride * size if stride and size > 1 else extent
+    return layout
+
+
 def _floats(values: torch.Tensor) -> Json:
     distinct = values[~values.isnan()].unique()
     if 1 < len(distinct) <= FEW and len(values) > 4 * FEW:
@@ -44,7 +55,7 @@ def _floats(values: torch.Tensor) -> Json:
     ordinary = values[values.isfinite() & (values != 0)].sort().values
     if len(ordinary.unique()) < 2:  # A kernel must not rely on a constant example.
         centre = float(ordinary[0]) if len(ordinary) else 0.0
-        return {"quantiles": sorted([centre / 2, centre * 1.5])} if centre else {}
+        return {"quantiles": sorted([centre / 2, centre])} if centre else {}
     picks = torch.linspace(0, len(ordinary) - 1, min(QUANTILES, len(ordinary))).round().long()
     return {"quantiles": ordinary[picks].tolist(), "specials": specials}
 
@@ -56,8 +67,9 @@ def _integers(values: torch.Tensor) -> Json:
     ordinary = values[values >= 0] if is_special else values
     shares = [(int(n), float((values == n).double().mean())) for n in (negative if is_special else ())]
     specials = [[n, min(max(share, MIN_SPECIAL_SHARE), 0.5)] for n, share in shares]
+    is_constant = ordinary.min() == ordinary.max()  # Such as a position. A kernel must not rely on it.
     return {
-        "low": int(ordinary.min()),
+        "low": min(int(ordinary.min()), 1) if is_constant else int(ordinary.min()),
         "below": min(int(ordinary.max()) + 1, 2**63 - 1),
         "specials": specials,
     }
@@ -108,19 +120,43 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize > 4 else torch.float32
 
 
-def perturb(weight: torch.Tensor, is_parameter: bool, generator: torch.Generator, flip: bool) -> torch.Tensor:
-    """The weight with each element changed by up to 25%. Zeros take values too, except those of a mask."""
-    if not weight.is_floating_point():
-        return weight.clone()
+def vary(weight: torch.Tensor, spec: Json, generator: torch.Generator, how: str | None) -> torch.Tensor:
+    """A module's tensor for one call, with its own strides. `how` names a larger change than the usual."""
+    shape, device = weight.shape, generator.device
+    if weight.is_floating_point():
+        weight = _perturbed(weight, spec["is_parameter"], generator)
+        if how == "with other signs" and spec["is_parameter"]:
+            weight *= torch.where(torch.rand(shape, generator=generator, device=device) < 0.3, -1, 1)
+    if how == "shuffled":
+        order = torch.randperm(weight.numel(), generator=generator, device=device)
+        weight = weight.reshape(-1)[order].reshape(shape)
+    strides = strides_for(shape, spec["layout"])
+    varied = torch.empty_strided(shape, strides, dtype=getattr(torch, spec["dtype"]), device=device)
+    unrepeated = tuple(slice(None if stride else 1) for stride in strides)
+    varied[unrepeated] = weight[unrepeated].to(varied.dtype)
+    return varied
+
+
+def _perturbed(weight: torch.Tensor, is_parameter: bool, generator: torch.Generator) -> torch.Tensor:
+    """Each element changes by up to 25%. Zeros take values too, except those of a mask."""
     old = weight.to(_wide(weight.dtype))
     noise = torch.rand(old.shape, generator=generator, device=old.device) - 0.5
     new = old * (1 + noise / 2)
     if is_parameter or not old.any():
         typical = float(old.abs().mean()) if old.any() else 0.5
         new = torch.where(old == 0, noise * (typical if math.isfinite(typical) else 0.5), new)
-    if flip and is_parameter:
-        new *= torch.where(torch.rand(old.shape, generator=generator, device=old.device) < 0.3, -1, 1)
-    return torch.empty_like(weight).copy_(new)
+    limit = torch.finfo(weight.dtype).max  # A mask may hold the dtype's lowest value.
+    return torch.where(old.isfinite(), new.clamp(-limit, limit), old)
+
+
+def scale(spec: Json, how: str | None) -> float:
+    """What a variant multiplies an input by. An `eps` shows in 16 bits only if inputs are very small."""
+    if how == "scaled down":
+        return 0.002 if spec["dtype"] in ("bfloat16", "float16") else 0.01
+    if how == "zero":
+        low, high = (spec["values"].get("quantiles", [-1, 1])[end] for end in (0, -1))
+        return 0 if low < 0 < high else 1
+    return 8 if how == "scaled up" else 1
 
 
 def in_words(spec: Json, for_the_owner: bool = False) -> str:
