@@ -84,6 +84,13 @@ class Task(ABC):
     def ranked(self) -> Sequence[Case]:
         return self.benchmarks()[-1:] if self.ranking == "last" else self.benchmarks()
 
+    def sanitizer_cases(self) -> Sequence[Case]:
+        return self.tests() or self.benchmarks()
+
+    def saved_for_backward(self, data: Any) -> list[torch.Tensor]:
+        """The inputs that a second pass has to read again. The floor counts them twice."""
+        return []
+
     def weakness_cases(self) -> list[Case]:
         """The check is called weak if a kernel that does nothing passes at all of these cases."""
         return [self.ranked()[-1]]

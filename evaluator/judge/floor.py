@@ -50,6 +50,7 @@ class Work(TorchDispatchMode):
 
         super().__init__()
         self.reads, self.writes, self.flops = Traffic(), Traffic(), Counter[Arithmetic]()
+        self.bytes_read_again = 0
         self._formulas, self._made = flop_registry, set[tuple[int, int]]()
 
     @classmethod
@@ -103,15 +104,15 @@ def count_work(task: Task, case: Case) -> Work:
         with work:
             output = task.reference(data)
         work.returned(output)
+        work.bytes_read_again = sum(each.nbytes for each in task.saved_for_backward(data))
     return work
 
 
 def _least_us(work: Work, device: torch.device, machine: Machine) -> float:
     """Memory and arithmetic can overlap, so the slower of the two counts."""
     cores = (machine.processors or 1) if device.type == "cpu" else 1  # The judge measures with one thread.
-    memory_us = (work.reads.total() + work.writes.total()) / (
-        machine.read_bytes_per_us or cores * _core_rate()
-    )
+    moved = work.reads.total() + work.writes.total() + work.bytes_read_again
+    memory_us = moved / (machine.read_bytes_per_us or cores * _core_rate())
     compute_us = sum(flops / (cores * _flops_per_us(kind, device)) for kind, flops in work.flops.items())
     return (machine.launch_us or 0) + max(memory_us, compute_us)
 

@@ -28,8 +28,7 @@ def sanitize(session: Session) -> Result:
     # Without its cache, torch gives each tensor an allocation, whose bounds the tool can see.
     wrapper = ["/usr/bin/env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--report-api-errors", "no"]
     wrapper += ["--padding", "512", "--print-limit", "2", "--show-backtrace", "no"]
-    cases = session.context.task.tests() or session.context.task.benchmarks()
-    output, checks, fault = _run(session, wrapper, cases)
+    output, checks, fault = _run(session, wrapper, session.context.task.sanitizer_cases())
     findings = [line.removeprefix(MARK).strip() for line in output.splitlines() if line.startswith(MARK)]
     for index, line in enumerate(findings):
         if line.startswith(("Invalid ", "Misaligned ", "Out-of-range ", "Illegal ")):
@@ -77,5 +76,5 @@ def _run(
 
 
 def _cause(output: str, fault: Fault | None) -> str:
-    errors = [line for line in output.splitlines() if "error" in line.lower()]
+    errors = [line for line in output.splitlines() if "error" in line.lower() and " 0 errors" not in line]
     return (errors[0] if errors else fault.reason if fault else "it gave no summary")[:300]

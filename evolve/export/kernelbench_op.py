@@ -1,9 +1,7 @@
 """A KernelBench solution as a drop-in op: one file with the problem, the solution and their guards."""
 
-import ast
 import hashlib
 import inspect
-import re
 import shlex
 import textwrap
 
@@ -140,9 +138,5 @@ def _docstring(archive: Archive, verified: Json, device: str, result: Result) ->
 
 
 def _runtime() -> str:
-    lines = (source := inspect.getsource(kernelbench_runtime)).split("\n")
-    for node in reversed(ast.parse(source).body):
-        if isinstance(node, ast.Expr) or (isinstance(node, ast.ImportFrom) and node.level):
-            del lines[node.lineno - 1 : node.end_lineno]
-    own = re.sub(r"\n{3,}", "\n\n", "\n".join([*lines, inspect.getsource(constructor_arguments)]))
-    return f"{op.runtime('ModelNew')}\n\n{textwrap.indent(own.strip(), '    ')}"
+    helper = textwrap.indent(inspect.getsource(constructor_arguments).strip(), "    ")
+    return f"{op.runtime('ModelNew', kernelbench_runtime)}\n\n{helper}"

@@ -8,6 +8,7 @@ import pprint
 import re
 import textwrap
 from pathlib import Path
+from types import ModuleType
 
 from ..evaluator.formats.function import describing, portable, programs
 from ..evaluator.protocol import Json, Result, UsageError
@@ -198,11 +199,11 @@ def _literal(value: object) -> str:
     return pprint.pformat(mark(value), width=110, compact=True, sort_dicts=False)
 
 
-def runtime(name: str) -> str:
+def runtime(name: str, *more: ModuleType) -> str:
     """The body of a function, so that the op's `name` can hide none of its names."""
     parts = ['"""Guards the kernel, and registers it as an op. This is the same in every export."""']
     parts += [f"from builtins import {name}"] * hasattr(builtins, name)
-    for module in (portable, op_guards, op_runtime):
+    for module in (portable, op_guards, op_runtime, *more):
         lines = (source := inspect.getsource(module)).split("\n")
         for node in reversed(ast.parse(source).body):
             if isinstance(node, ast.Expr) or (isinstance(node, ast.ImportFrom) and node.level):

@@ -5,7 +5,7 @@ import math
 import types
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class Guards:
 
     def __init__(self, verified: dict[str, Any]) -> None:
         self.verified, self.decisions = verified, dict[Any, str | None]()
+        self.attributes = list(_numbers(verified["module"])) if verified["module"] else []
         self.snapshots = weakref.WeakKeyDictionary[torch.nn.Module, Snapshot]()
         self.constants = [
             (vars(importlib.import_module(m)), name, value) for m, name, value in verified["constants"]
@@ -157,6 +158,16 @@ class Guards:
             alike, key=lambda each: sum(abs(math.log(sizes[name] / each[0][name])) for name in ranges)
         )
         return None if gains else f"the original is faster near {sizes}"
+
+
+def _numbers(described: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The flags and numbers of a module and its layers, by their paths."""
+    _, training, _, attributes, children = described
+    for name, value in (("training", training), *attributes):
+        if isinstance(value, int | float):
+            yield (*path, name), value
+    for name, _, child in children:
+        yield from _numbers(child, (*path, name))
 
 
 def _is_transformed() -> bool:

@@ -117,10 +117,7 @@ class FastOp:
         if is_cast and torch.get_autocast_dtype(self.device_type) not in self.harmless_autocast:
             return None, "autocast is on, and changes what the original computes"
         for path in self.verified["weights"]:
-            held: Any = module
-            for name in path:
-                held = getattr(held, name, None)
-            if flatten(held, tensors)[0] != "tensor":
+            if flatten(_follow(module, path), tensors)[0] != "tensor":
                 return None, f"the module has no plain tensor {'.'.join(path)}"
         return (args, kwargs), None
 
@@ -129,6 +126,9 @@ class FastOp:
         if is_compiling:
             if [tensor.dtype for tensor in tensors] != self.dtypes:
                 return "a dtype differs"
+            for path, value in self.guards.attributes:  # Read here, so that a change makes it compile again.
+                if _follow(module, path) != value:
+                    return "an attribute or the training mode differs"
             names = [] if module is None else [name for name, _ in module.named_parameters()]
             is_known = all(tuple(name.split(".")) in self.verified["weights"] for name in names)
             return None if is_known else "it has other parameters"
@@ -326,6 +326,12 @@ class FastOp:
             return self.explain(module, args, kwargs) is None
 
         return {"why_original": why_original, "uses_kernel": uses_kernel, "op": self.op}
+
+
+def _follow(value: Any, path: Sequence[str]) -> Any:
+    for name in path:
+        value = getattr(value, name, None)
+    return value
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

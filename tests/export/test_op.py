@@ -133,6 +133,16 @@ def test_it_compiles_as_one_graph(made, rows, uses_kernel):
     assert set(calls) == ({"forward", "backward"} if uses_kernel else set())
 
 
+def test_a_compiled_module_follows_its_attributes(made):
+    fast, x = made.norm(layer := made.ops.Norm()), drawn(8)
+    graphs = []
+    step = torch.compile(fast, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert kernel_calls(step, x)[1] == ["forward"]
+    layer.eps = 0.5
+    torch.testing.assert_close(step(x), layer(x))
+    assert "evolve" in graphs[0] and "evolve" not in graphs[-1]
+
+
 def test_other_arguments_and_attributes_go_to_the_original(made):
     a, b = drawn(8), drawn(8)
     assert kernel_calls(made.swiglu, b=b, a=a, scale=1.0)[1] == ["forward"]

@@ -20,9 +20,7 @@ REPEATS = 4
 class Runner:
     def __init__(self, spec: Json, function: Callable[..., Any] | None = None) -> None:
         """Without a `function`, it calls the original."""
-        for module, name, value in evaluate(
-            spec["constants"]
-        ):  # As they were set when the task was captured.
+        for module, name, value in evaluate(spec["constants"]):  # As they were when the task was captured.
             setattr(importlib.import_module(module), name, value)
         self._spec, self._tree, self._given = spec, evaluate(spec["tree"]), function
         paths = [each["path"].rpartition(".") for each in spec["tensors"] if "path" in each]
@@ -39,7 +37,9 @@ class Runner:
 
     def __call__(self, data: Json) -> Any:
         if "use" not in data:
-            return self.call(data["calls"][0])
+            # Waking autograd's thread can take longer than a kernel, and a model pays that once a step.
+            with torch.autograd.set_multithreading_enabled(False):
+                return self.call(data["calls"][0])
         # Each use makes two calls, so that a buffer which they share shows.
         results = USES[data["use"]]([self, Runner(self._spec, self._given)], data["calls"])
         if self._surroundings() != self._before:
