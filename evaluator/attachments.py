@@ -1,5 +1,6 @@
 """A task's large files, such as a module's weights. A problem names them by digest. A run has a copy."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -21,8 +22,9 @@ def put(content: bytes) -> str:
     file.parent.mkdir(mode=0o700, exist_ok=True)
     (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(content)
     draft.replace(file)
-    for old in sorted(file.parent.iterdir(), key=lambda each: each.stat().st_mtime)[:-KEPT]:
-        old.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):  # Another process is at work in the cache.
+        for old in sorted(file.parent.iterdir(), key=lambda each: each.stat().st_mtime)[:-KEPT]:
+            old.unlink()
     return digest
 
 

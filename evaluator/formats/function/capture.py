@@ -97,6 +97,12 @@ def _code(imported: list[tuple[str, str]], source: str) -> tuple[Json, dict[str,
         for module, names in used.items()
         for name in names
     ]
+    for module, global_name, value in values:
+        if isinstance(value, torch.nn.Module) or (isinstance(value, torch.Tensor) and value.requires_grad):
+            raise UsageError(
+                f"The code uses the weights in {module}.{global_name}, which a run would not see change. "
+                "Pass them as arguments, or make the code a Module that holds them."
+            )
     spec = {
         "embedded": name,
         "definitions": {

@@ -21,6 +21,7 @@ from .portable import describe, flatten_result, shape_at, strides_for
 from .runner import Runner
 
 MOST_BYTES = 256 << 30  # No GPU has more.
+NAN_DRAWS = 8  # One draw may give NaN by chance, as when every label is ignored.
 COPIES = 16  # Of a case's tensors, among the judge, its check in float64 and the workers.
 SMALL = 1 << 16  # Bytes of arguments whose results surely fit.
 QUICK_ARGUMENTS, QUICK_TENSORS = 1 << 20, 1 << 24  # Bytes that a CPU handles at once, in any dtype.
@@ -45,20 +46,31 @@ def behaviour(original: Runner, inputs: Inputs, case: Case) -> Json:
     tree = flatten_result(result, outputs := list[torch.Tensor]())
     if not outputs or "('unsupported', " in repr(tree):
         raise Unsupported(
-            f"it returns a {type(result).__name__} that is not made of tensors. Return tensors, alone or in "
-            "tuples, lists or dicts. If it only works in place, return what it writes into"
+            f"its result, of type {type(result).__name__}, is not made of tensors. Return tensors, alone "
+            "or in tuples, lists or dicts. If it only works in place, return what it writes into"
         )
     inputs.written = frozenset(
         index
         for index, tensor in enumerate(given)
         if tensor._version != versions[index] or difference(tensor, before[index])
     )
+    others = (inputs.generate(case | {"gradients": "off"}, seed) for seed in range(2, 2 + NAN_DRAWS))
+    if _has_only_nan(result) and all(_has_only_nan(original(data)) for data in others):
+        raise Unsupported(
+            "its result is NaN on the values drawn, so a wrong kernel would pass. --args draws normal "
+            "values, of both signs: give examples with real ones to evolve.optimize"
+        )
     return {
         "result": repr(tree),
         "outputs": len(outputs),
         "written": sorted(inputs.written),
         "has_integer_output": not all(map(is_inexact, outputs)),
     }
+
+
+def _has_only_nan(result: Any) -> bool:
+    """In any one of its tensors."""
+    return any(is_inexact(each) and each.numel() and each.isnan().all() for each in tensors(result))
 
 
 def try_out(problem: Problem, gpu: str) -> None:
@@ -68,7 +80,11 @@ def try_out(problem: Problem, gpu: str) -> None:
     case, *larger = sorted(spec["timed"], key=lambda each: sizes.bytes_at(spec, each))
     is_like_the_judge = gpu == "cpu"
     try:
-        with torch.random.fork_rng(devices=[]), contextlib.redirect_stdout(sys.stderr):
+        with (
+            torch.inference_mode(False),
+            torch.random.fork_rng(devices=[]),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
             check_memory(spec, original := Runner(spec), gpu == "cpu")
             if _is_quick(spec, original, case):
                 behaviour(original, inputs := Inputs(spec, original, torch.device("cpu")), case)

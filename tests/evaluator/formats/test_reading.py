@@ -327,7 +327,7 @@ def test_a_new_format_is_one_module_and_one_name(monkeypatch):
     module = SimpleNamespace(FORMAT=Functions(), build=lambda _, device: tasks.load("vectorsum", device))
     monkeypatch.setitem(sys.modules, f"{formats.__name__}.functions", module)
     with monkeypatch.context() as patch:
-        patch.setattr(formats, "NAMES", (*formats.NAMES, "functions"))
+        patch.setattr(formats, "NAMES", ("functions", *formats.NAMES))
         run = Run.create(task="ops:swiglu", gpu="h100", queue_only=True)
         assert run.folder.name.startswith("swiglu-h100") and "from ops import swiglu" in run.ask().prompt
     with pytest.raises(UsageError, match="cannot read tasks of the format 'functions'"):
