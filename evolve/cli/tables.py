@@ -5,7 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -79,6 +79,11 @@ def _heading(standings: Standings) -> str:
         else f"{standings.task} for the {standings.gpu}: nothing has been timed yet.",
         f"Best: {standings.best_line()}.",
         *other_baselines(standings.result, standings.baseline_name),
+        *(
+            layout.case_times(standings.result)
+            if brief and brief.entry_point and standings.result.cases
+            else ()
+        ),
         *filter(None, [standings.no_gain]),
         *(f"Warning: {warning}." for warning in standings.result.warnings),
         f"Candidates: {counts or 'none'}.",
@@ -156,6 +161,8 @@ def _summary(folder: Path) -> Json:
                 "baseline_us": standings.result.baseline_us,
                 "compiled_us": standings.result.compiled_us,
                 "tf32_us": standings.result.tf32_us,
+                "cases": [asdict(case) for case in standings.result.cases],
+                "peak_bytes": standings.result.peak_bytes,
             }
     except (UsageError, sqlite3.DatabaseError) as error:
         return place | {"error": str(error)}

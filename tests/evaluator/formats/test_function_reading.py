@@ -4,6 +4,7 @@ import importlib
 import json
 import linecache
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from pathlib import Path
 import judging
 import pytest
 import torch
+from driving import evolve as command
 from driving import fenced
 
 import evolve
 from evolve import Run, UsageError
-from evolve.evaluator import formats
+from evolve.evaluator import attachments, formats
 from evolve.evaluator.formats.function import programs
 from evolve.settings import read_config
 
@@ -66,6 +68,14 @@ def shifted(x, by=torch.ones(4)):
 
 def counted(x):
     return x.numel()
+
+
+def entropy(p):
+    return -(p * p.log()).sum()
+
+
+def projected(x):
+    return linear(x)
 
 
 def in_place(x):
@@ -176,6 +186,8 @@ def judged(task, **options):
         ("activated", {"args": "f32[4]"}, "The argument act is a builtin.* Wrap the code"),
         ("shifted", {"args": "f32[4]"}, "The default of by is a tensor"),
         ("counted", {"args": "f32[4]"}, "Return tensors"),
+        ("entropy", {"args": "f32[99]"}, "is NaN on the values drawn.* give examples"),
+        ("projected", {"args": "f32[4]"}, "uses the weights in theirs.ops.linear.* a Module that holds"),
         ("dropout", {"args": "f32[4]"}, r"random numbers.* Call .eval\(\)"),
         ("counter", {"args": "f32[4]"}, "Keep state in buffers"),
         ("ad", {"args": PAIR}, "defines no ad. Did you mean add"),
@@ -210,6 +222,23 @@ def test_the_judge_names_the_line_too():
     forget_the_package()
     with pytest.raises(UsageError, match=r"ops\.py, line 12: return twice"):
         judging.examined(problem)
+
+
+def test_a_run_can_be_made_in_inference_mode():
+    with torch.inference_mode():
+        assert create(torch.nn.Linear(4, 4), examples=[torch.randn(2, 4)], backward=True).candidates
+
+
+def test_a_runs_weights_are_restored_to_a_new_cache_unless_they_are_damaged(tmp_path, monkeypatch):
+    made = create("theirs.ops:linear", args="f32[2,4]")
+    problem, (file,) = made._archive.problem, made.folder.glob("*.bin")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "one"))
+    attachments.restore(problem, made.folder)
+    assert torch.equal(torch.load(attachments.path(file.stem))["bias"], sys.modules["theirs.ops"].linear.bias)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "two"))
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(UsageError, match="missing or damaged"):
+        made.search(iterations=0)
 
 
 def test_code_that_needs_a_gpu_is_queued_without_one():
@@ -366,6 +395,9 @@ def test_a_script_with_no_main_guard_gets_a_faster_module():
     Path("train.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, check=False)
     assert done.returncode == 0 and json.loads(done.stdout) == [True] * 3, done.stderr
+    command("report", "-o", "report.html")
+    assert "Peak memory" in Path("report.html").read_text()
+    assert re.search(r"Peak memory.*\n  sizes=fixed .* µs +baseline", command("show"))
     assert done.stderr.count("Prompts will show code from your script or notebook") == 1
 
 
