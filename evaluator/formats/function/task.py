@@ -76,6 +76,13 @@ class Function(Task):
         timed: list[Case] = self._spec["timed"]
         return [case or {"sizes": "fixed"} for case in timed]
 
+    def sanitizer_cases(self) -> Sequence[Case]:
+        """The sanitizer turns torch's allocator off, and a CUDA graph cannot be captured without it."""
+        return [*sizes.checked(self._dims, self._spec["timed"]), *self.benchmarks()]
+
+    def saved_for_backward(self, data: Json) -> list[torch.Tensor]:
+        return list(data["calls"][0]["tensors"]) if self._spec["backward"] else []
+
     def generate(self, case: Case, seed: int) -> Json:
         return self._inputs.generate(case, seed)
 
