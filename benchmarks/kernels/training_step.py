@@ -94,7 +94,7 @@ class Step:
         """The largest relative error, by norm, among the output and the gradients."""
         self.restore()
         pairs = zip(self.run(op), self.run(original), strict=True)
-        return max(float((a.float() - b.float()).norm() / b.float().norm()) for a, b in pairs)
+        return max(((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in pairs)
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def show(archive: Archive, candidate: Candidate, sass: bool) -> None:
 
 def _build(archive: Archive, candidate: Candidate) -> list[dict[str, str]]:
     """Compiles and runs it once. Nothing is stored, since the run's folder may be read-only."""
-    from ..evaluator import device
+    from ..evaluator import attachments, device
     from ..executors.local import Local
 
     source, settings = archive.source(candidate), archive.store.get("settings")
@@ -44,6 +44,7 @@ def _build(archive: Archive, candidate: Candidate) -> list[dict[str, str]]:
         )
     terminal.remark(f"The run has no assembly of {candidate.id}, so it is run once on the {gpus[0].name}.")
     rules = {name: settings[name] for name in ("timeout", "allow_input_writes", "submission_rules")}
+    attachments.restore(archive.problem, archive.store.folder)
     with Local(archive.problem, gpus[0], [archive.store.folder.resolve()]) as executor:
         result = executor.submit(Job(source, assembly=True, **rules)).result()
     if not result.assembly and result.status != "ok":

@@ -54,6 +54,8 @@ def best_line(id: str, result: Result, baseline_name: str, floor_us: float | Non
 def floor_gap(time_us: float, floor_us: float) -> str:
     """A good kernel can pass the floor."""
     gap = time_us / floor_us - 1
+    if gap >= 9:
+        return f"{gap + 1:,.0f} times the floor (an estimate)"
     return f"{abs(gap):.1%} {'below' if gap < 0 else 'above'} the floor (an estimate)"
 
 

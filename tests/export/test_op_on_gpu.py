@@ -8,7 +8,7 @@ import judging
 import pytest
 import torch
 import user_package
-from driving import evolve, saved
+from driving import evolve, saved, shown
 from hypothesis import given
 from hypothesis import strategies as st
 from user_package import COUNTING, kernel_calls
@@ -80,15 +80,23 @@ def launch(a, b, g, x, y, backward):
 BOTH = ["forward", "backward"]
 
 
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """One run has both kernels as its seeds."""
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("project")):
+        user_package.write(folder, wasted_steps=40)
+        task = ["--task", "mypkg.ops:swiglu", "--args", ARGS, "--dim", "B=2..100", "--backward"]
+        for name, source in {"triton": TRITON, "cuda": CUDA}.items():
+            task += ["--seed-file", saved(f"{name}_seed.py", COUNTING + source + WRAPPER)]
+        evolve("run", *task, "--no-compile", "--iterations", "0", "--budget", "70s")
+        for seed in shown()["candidates"]:
+            evolve("export", "--id", seed["id"], "-o", f"fast_{seed['note']}")
+    return folder
+
+
 @pytest.fixture(scope="module", params=["triton", "cuda"])
-def made(request, tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("project"), {"triton": TRITON, "cuda": CUDA}[request.param]
-    with contextlib.chdir(folder):
-        user_package.write(folder)
-        task = "--task", "mypkg.ops:swiglu", "--args", ARGS, "--dim", "B=2..100", "--backward", "--no-compile"
-        evolve("run", *task, "--seed-file", saved("k.py", COUNTING + source + WRAPPER), "--iterations", "0")
-        evolve("export")
-    ops, exported = user_package.imported(folder, "fast_swiglu")
+def made(request, project):
+    ops, exported = user_package.imported(project, f"fast_{request.param}_seed")
     return SimpleNamespace(fast=exported.swiglu, original=ops.swiglu)
 
 

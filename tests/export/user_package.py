@@ -28,7 +28,7 @@ norm = Norm()
 """
 UTIL = """\
 def slowly(x):
-    for _ in range(150):
+    for _ in range({}):
         x = x * 1.0
     return x
 """
@@ -68,9 +68,9 @@ def forward(self, x):
 )
 
 
-def write(folder):
+def write(folder, wasted_steps=150):
     (package := Path(folder, "mypkg")).mkdir()
-    for name, text in {"__init__.py": "", "ops.py": OPS, "util.py": UTIL}.items():
+    for name, text in {"__init__.py": "", "ops.py": OPS, "util.py": UTIL.format(wasted_steps)}.items():
         (package / name).write_text(text)
 
 

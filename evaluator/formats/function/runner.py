@@ -13,7 +13,7 @@ from ...protocol import Fault, Json
 from . import modules
 from .portable import describe, evaluate, flatten_result, table_of, unflatten
 
-WAIT_CYCLES = 4_000_000  # About 2 ms: long enough for the CPU to queue a whole call behind it.
+WAIT_CYCLES = 100_000_000  # About 50 ms, in which the CPU queues a whole call and its first allocations.
 REPEATS = 4
 
 

@@ -26,6 +26,7 @@ MORE_CALLS, SMALL_BYTES = 12, 1 << 20
 GAINS = (1.5, 2, 2.5)  # For the random weights. A layer with a ReLU keeps its input's size at about 2.5.
 DEEP = 4  # The fewest weight matrices at which the input may fade out.
 LIVE_SHARE = 0.05  # Of the output's standard deviation, that has to come from the input.
+MOSTLY = 0.75  # A variation must keep this share of the finite outputs. Only those are compared.
 TF32_MASK = -1 << 13
 # These have a device-side assert on the range of their input, which would kill the CUDA context.
 ASSERTING = re.compile(r"\b(BCELoss|binary_cross_entropy|bernoulli_?|multinomial|poisson)\b")
@@ -167,7 +168,7 @@ class Variations:
         with may_fail():
             rough = _floats(call(tree_map_only(torch.Tensor, _cut_to_tf32, data)))
             answer = _floats(call(data))
-            if _finite_share(answer) <= 0.9 * self._finite:
+            if _finite_share(answer) <= MOSTLY * self._finite:
                 return False
             if not self._allows_tf32 or not self._check.mismatch(rough, answer, True, {}):
                 return True
