@@ -10,6 +10,8 @@ from . import busy_cores, interleaved_timing, stats
 from .interleaved_timing import Series
 from .session import Session
 
+LAUNCH_BOUND = 0.5  # A call whose CPU time is this share of its time can leave the GPU waiting.
+
 
 def case_means(session: Session, rounds: Sequence[Series]) -> list[float]:
     """One program's time for each case, over all its rounds."""
@@ -37,7 +39,7 @@ def result(session: Session, rounds: list[Series], baseline: list[float]) -> Res
         if reason := interleaved_timing.implausible(session, series):
             raise Fault("rejected", reason)
     means, scores = case_means(session, rounds), [us for series in rounds for us in series.times]
-    host_us = median(sample.host_us for series in rounds for sweep in series.sweeps for sample in sweep)
+    host_us = _host_us(rounds)
     timed = Result(
         "ok",
         time_us=stats.rank(means, ranking),
@@ -63,11 +65,35 @@ def against_baseline(session: Session, rounds: list[Series], baselines: list[lis
     """`baselines` has the rounds of each form of the baseline, fastest first, timed in turn with `rounds`."""
     timed = result(session, rounds, case_means(session, baselines[0]))
     ours, *theirs = ([series.times for series in side] for side in (rounds, *baselines))
-    return replace(
-        timed,
-        verdict=stats.speed(ours, theirs, session.context.policy) if timed.status == "ok" else None,
-        warnings=timed.warnings + [busy_cores.WARNING] * session.on_busy_cores,
+    speed = stats.speed(ours, theirs, session.context.policy) if timed.status == "ok" else None
+    warnings = timed.warnings + [busy_cores.WARNING] * session.on_busy_cores
+    if speed == "faster" and session.context.task.tight_loop:  # No leaderboard defines its score.
+        host_us = [_host_us(baselines[0], index) for index in range(len(timed.cases))]
+        warnings += launch_bound(timed.cases, host_us, session.context.machine.hidden_us)
+    return replace(timed, verdict=speed, warnings=warnings)
+
+
+def launch_bound(
+    cases: Sequence[CaseTime], baseline_host_us: list[float], hidden_us: float | None
+) -> list[str]:
+    """A gain that comes from cheaper launches shrinks in a program whose CPU runs ahead of its GPU."""
+    bound = [
+        case.case
+        for case, host_us in zip(cases, baseline_host_us, strict=True)
+        if hidden_us and host_us > max(hidden_us, LAUNCH_BOUND * (case.baseline_us or 0))
+    ]
+    where = f"at {'; '.join(bound)}, " * (len(cases) > 1)
+    warning = (
+        f"{where}the baseline's launches take CPU time for most of its call, so the gain may be smaller "
+        "where the GPU is kept busy, as in a large training step or a CUDA graph"
     )
+    return [warning] if bound else []
+
+
+def _host_us(rounds: Sequence[Series], case: int | None = None) -> float:
+    """The median CPU time of a call, at one case or over all."""
+    sweeps = (sweep if case is None else [sweep[case]] for series in rounds for sweep in series.sweeps)
+    return median(sample.host_us for sweep in sweeps for sample in sweep)
 
 
 def _host_warnings(session: Session, host_us: float, time_us: float) -> list[str]:

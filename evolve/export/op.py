@@ -157,6 +157,7 @@ def _docstring(spec: Json, device: str, result: Result, baseline_name: str) -> s
     paragraphs = [
         f"A faster {name}, found by evolve.",
         _wrapped(f"{passes} on the {device} is {against_baseline(result, baseline_name)}:", *times),
+        *(_wrapped(f"Warning: {warning}.") for warning in result.warnings),
         _wrapped(" ".join(checks)),
         _wrapped(
             f"The kernel runs only on such a device, {', '.join(conditions)}. Any other call runs the "

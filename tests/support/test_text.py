@@ -6,7 +6,7 @@ import synthetic
 from evolve.cli import check
 from evolve.proposers.agent import Study
 from evolve.settings import Settings
-from evolve.support.text import microseconds
+from evolve.support.text import floor_gap, microseconds
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,11 @@ def test_a_time_under_the_floor_is_said_to_be_below_it(tmp_path):
     prompt = Study(archive, Settings(random_seed=0)).ask().prompt
     for text in (prompt, check._verdict(result, synthetic.CARD, synthetic.BRIEF)):
         assert "1.0% below the floor" in text
+
+
+def test_a_time_far_above_the_floor_is_given_as_a_multiple():
+    assert floor_gap(1234.0, 1.0) == "1,234 times the floor (an estimate)"
+    assert floor_gap(3.0, 1.0) == "200.0% above the floor (an estimate)"
 
 
 def test_check_names_a_repeated_launch_once():

@@ -30,6 +30,12 @@ def test_work(call, reads, writes, flops):
     assert (work.reads.total(), work.writes.total(), work.flops.total()) == (reads, writes, flops)
 
 
+def test_what_the_backward_pass_reads_again_is_counted():
+    task = tasks.load("vectorsum", torch.device("cpu"))
+    task.saved_for_backward = lambda _: [X, WEIGHT]
+    assert floor.count_work(task, task.tests()[0]).bytes_read_again == 512 + 2048
+
+
 def test_an_estimate_is_ranked_as_the_score_is_and_rejects_nothing():
     task = tasks.load("conv2d", torch.device("cpu"))
     machine = calibration.calibrate(device.CPU, task)
