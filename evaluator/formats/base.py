@@ -40,6 +40,10 @@ class Format(ABC):
     @abstractmethod
     def recognises(self, target: Target) -> bool: ...
 
+    def is_task(self, target: Target) -> bool:
+        """Whether it is meant as a task. `recognises` may also take what `read` only gives advice on."""
+        return self.recognises(target)
+
     @abstractmethod
     def read(self, target: Target) -> Problem:
         """Raises `UsageError` if the task is broken. The problem's `format` is this module's name."""

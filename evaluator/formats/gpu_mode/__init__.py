@@ -1,5 +1,7 @@
 """A GPU MODE problem: a folder with a task.yml."""
 
+import os
+
 from ...protocol import Problem
 from ..base import COMPILE_MODE_KNOB, Format, Target
 
@@ -28,6 +30,9 @@ class GpuModeFormat(Format):
     def recognises(self, target: Target) -> bool:
         """Any folder, so that one without a task.yml gets advice. Other folder formats are listed first."""
         return target.exists and (target.path.is_dir() or target.path.suffix.lower() in (".yml", ".yaml"))
+
+    def is_task(self, target: Target) -> bool:
+        return any(os.path.lexists(target.path / name) for name in ("task.yml", "task.yaml"))
 
     def read(self, target: Target) -> Problem:
         from . import folder  # It imports yaml, which most commands do not need.

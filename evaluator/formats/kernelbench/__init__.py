@@ -1,9 +1,12 @@
 """A KernelBench problem: one file with a model and its inputs."""
 
+import contextlib
+
 from ...protocol import Brief, Problem, UsageError
 from .. import sources
 from ..base import COMPILE_MODE_KNOB, Format, Target
 
+NEEDED = ("Model", "get_inputs", "get_init_inputs")
 # Each of these follows the problem's own source.
 EAGER = "\n\n\nclass ModelNew(Model):\n    pass\n"
 COMPILED = f"""
@@ -30,10 +33,18 @@ class KernelBenchFormat(Format):
     def recognises(self, target: Target) -> bool:
         return target.exists and target.path.suffix.lower() == ".py" and not target.path.is_dir()
 
+    def is_task(self, target: Target) -> bool:
+        """Not a helper, which defines none of the names. A file that cannot be read is a broken task."""
+        with contextlib.suppress(UsageError):
+            if self.recognises(target):
+                module = sources.parse(sources.text(target.path), target.path)
+                return len(sources.undefined(module, NEEDED)) < len(NEEDED)
+        return self.recognises(target)
+
     def read(self, target: Target) -> Problem:
         text = sources.text(path := target.path)
         module = sources.parse(text, path)
-        if missing := sources.undefined(module, ("Model", "get_inputs", "get_init_inputs")):
+        if missing := sources.undefined(module, NEEDED):
             if any(path.parent.glob("task.y*ml")):
                 remedy = f"For the GPU MODE problem that it is part of, give the folder: {path.parent}/"
             elif not sources.undefined(module, ("ModelNew",)):
