@@ -22,14 +22,16 @@ def on_this_machine(
 
 
 class Local(Pool):
-    def __init__(self, task: str | Problem, card: Card | Sequence[Card], hidden: Sequence[Path] = ()) -> None:
-        """Of several GPUs, the first is the primary GPU."""
+    def __init__(
+        self, task: str | Problem, card: Card | Sequence[Card], hidden: Sequence[Path] = (), others: int = 0
+    ) -> None:
+        """Of several GPUs, the first is the primary GPU. So many `others` share this machine's cores."""
         super().__init__()
         problem = formats.find(task) if isinstance(task, str) else task
         cards = [card] if isinstance(card, Card) else card
         try:
             for each in cards:
-                self.add(DeviceWorker(problem, each, hidden, len(cards)))
+                self.add(DeviceWorker(problem, each, hidden, len(cards) + others))
             self.open(cards[0].key)
         except BaseException:
             self.close()

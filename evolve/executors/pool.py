@@ -15,7 +15,7 @@ from typing import Literal, Self
 
 from ..evaluator.protocol import Brief, Job, Machine, Result, UsageError
 from ..support import text
-from ..support.threads import spawn
+from ..support.threads import checkpoint, spawn
 from .worker import Worker, WorkerInfo
 
 ATTEMPTS = 3  # For a job that ends in `infra_error`, and for restarting a judge.
@@ -24,6 +24,10 @@ SETTLE_SECONDS = 1.0  # A node's workers die one by one. A job must not die with
 GRACE_SECONDS = 5.0  # For workers that are slower than the first.
 ABANDONED = Result("infra_error", "the job was abandoned")
 log = logging.getLogger("evolve")
+
+
+class NoWorker(UsageError):
+    """None came, so no judge has tried the task."""
 
 
 @dataclass(eq=False)
@@ -102,7 +106,8 @@ class Pool:
         with self._lock:
             while not (started := self._started()):
                 if reason := self._why_no_worker_can_come():
-                    raise UsageError(reason)
+                    raise (UsageError if self._losses else NoWorker)(reason)
+                checkpoint()
                 self._lock.wait(0.1)
             if primary:
                 self._lock.wait_for(lambda: preferred() or self._started() == self._slots, GRACE_SECONDS)

@@ -3,9 +3,31 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+class Cancelled(KeyboardInterrupt):
+    """What Ctrl-C is to the main thread."""
+
+
+@dataclass(eq=False)
+class Scope:
+    """One of several searches in a process. A thread that it spawns is in it too."""
+
+    name: str
+    is_cancelled: bool = False
+
+
+scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def checkpoint() -> None:
+    if (current := scope.get()) and current.is_cancelled:
+        raise Cancelled
 
 
 def spawn(work: Callable[[], T]) -> Future[T]:
@@ -17,5 +39,5 @@ def spawn(work: Callable[[], T]) -> Future[T]:
         except Exception as error:  # noqa: BLE001 - whoever reads the result gets it
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
     return future
