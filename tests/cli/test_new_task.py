@@ -51,7 +51,10 @@ def test_the_guide_with_a_folder():
     saved("my_norm/task.yml", Path("my_norm/task.yml").read_text().replace("2048", "256"))
     said = follow(rest, "--seed-file", "my_norm/submission.py", *NO_TIME_TO_COMPILE)
     starter = Path("my_norm/submission.py").read_text()
-    assert "the task's check passes" not in said and Path("fast_norm.py").read_text() == starter
+    assert "the task's check passes" not in said and Path("fast_norm.py").read_text().endswith(starter[-150:])
+    assert callable(
+        runpy.run_path("fast_norm.py")["custom_kernel"]
+    )  # Though it imports the folder's task.py.
     assert "not close" in refused(starter.replace("x + residual", "x + 0"), "my_norm")
 
 

@@ -99,7 +99,10 @@ def test_one_step_of_float16_is_refused(name):
     assert "[3, 5]" in task.mismatch(case, data, output, expected)
 
 
-def test_conv2d_gives_submissions_a_context_that_turns_tf32_off():
+def test_conv2d_gives_submissions_a_context_that_turns_tf32_off(monkeypatch):
+    monkeypatch.setattr(
+        torch.backends.cudnn, "allow_tf32", True
+    )  # A seed that another test ran turns it off.
     exec(on_cpu("conv2d").files()["utils.py"], utils := {})
     with utils["DeterministicContext"]():
         assert not torch.backends.cudnn.allow_tf32
