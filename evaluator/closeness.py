@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from . import error_pattern
+
 PIECE = 1 << 26
+MOST_DIAGNOSED = 4 * PIECE  # Elements. The pattern of a larger tensor's errors would take too much memory.
 FP8_FLIPS = 0.01  # The share of elements that may round to the neighbouring value, since one step is 12%.
 
 
@@ -50,6 +53,7 @@ def difference(
     if not isinstance(expected, torch.Tensor):
         return None if output == expected else f"returned {output!r:.60}, expected {expected!r:.60}"
     wrong, first, inexact = 0, None, is_inexact(expected)
+    marked: list[tuple[int, torch.Tensor]] = []
     for number, (got, wanted) in enumerate(pieces(output, expected)):
         if torch.equal(got, wanted):
             continue
@@ -68,6 +72,7 @@ def difference(
             wrong += int(far.count_nonzero())
             at = int(far.view(torch.uint8).argmax())
             first = first or (number * PIECE + at, got[at].item(), wanted[at].item())
+            marked += [(number, far)] * (expected.numel() <= MOST_DIAGNOSED)
     if first is None:
         return None
     index = [int(i) for i in torch.unravel_index(torch.tensor(first[0]), expected.shape or (1,))]
@@ -76,7 +81,20 @@ def difference(
     return (
         f"{wrong:,} of {expected.numel():,} elements differ {tolerance}; "
         f"the first, at {index}, is {first[1]:{digits}} and should be {first[2]:{digits}}"
-    )
+    ) + _pattern(output, expected, dict(marked))
+
+
+def _pattern(output: torch.Tensor, expected: torch.Tensor, marked: dict[int, torch.Tensor]) -> str:
+    """`marked` has, for each piece with errors, which of its elements are wrong."""
+    if not marked:
+        return ""
+    far, kinds = torch.zeros(expected.numel(), dtype=torch.bool, device=expected.device), set[str | None]()
+    for number, (got, wanted) in enumerate(pieces(output, expected)):
+        if (part := marked.get(number)) is not None:
+            far[number * PIECE :][: len(part)] = part
+            kinds.add(error_pattern.how(got[part], wanted[part]))
+    found = [error_pattern.where(far.view(expected.shape)), kinds.pop() if len(kinds) == 1 else None]
+    return "".join(f" ({text})" for text in ["; ".join(filter(None, found))] if text)
 
 
 def largest_gap(a: torch.Tensor, b: torch.Tensor) -> float:

@@ -199,6 +199,7 @@ class Machine:
     launch_us: float | None = None  # An empty kernel.
     hidden_us: float | None = None  # The CPU time of a launch that the L2 flush hides.
     floor_us: float | None = None
+    bound: str | None = None  # What sets the floor of the last ranked case: memory, arithmetic or launches.
     baseline_us: float | None = None
     jobs: int | None = None  # Screenings that fit on the GPU at once, and are enough to keep it busy.
     missing: list[str] = field(default_factory=list)  # Protections that the sandbox lacks here.

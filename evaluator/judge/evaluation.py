@@ -41,7 +41,7 @@ class Judge:
             if not task.trusted:
                 warnings += task_check.examine(task)
                 torch.cuda.empty_cache()
-            machine = replace(machine, floor_us=floor.estimate(task, machine))
+            machine = floor.estimate(task, machine)
             self.context = JudgeContext(card, task, forks, machine)
             if task.compiled and task.compiled_is_baseline:
                 warnings += other_baselines.take_faster(self.context, lock)
@@ -219,9 +219,15 @@ def _check(session: Session, worker: WorkerHandle, tests: bool = True) -> None:
     is_warm = all(any(case.items() <= test.items() for test in cases) for case in ranked)
     if is_warm and session.context.card == device.CPU and task.trusted:
         ranked = []  # The tests have covered them, and a CPU has no launches to record.
-    for case in ranked + cases if task.ranked_first else cases + ranked:
+    order = ranked + cases if task.ranked_first else cases + ranked
+    for passed, case in enumerate(order):
         watch = bool(ranked) and case is ranked[-1]
-        worker.call(session.trial(case), "plain", watch=watch, assembly=assembly and watch)
+        try:
+            worker.call(session.trial(case), "plain", watch=watch, assembly=assembly and watch)
+        except Fault as fault:
+            if fault.status == "wrong" and passed:
+                raise Fault("wrong", fault.reason + reasons.passed_before(order[:passed])) from None
+            raise
 
 
 def _run_as_script(session: Session) -> None:

@@ -8,6 +8,7 @@ import functools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -88,14 +89,17 @@ class Work(TorchDispatchMode):
                 self.writes.add(tensor)
 
 
-def estimate(task: Task, machine: Machine) -> float | None:
-    """In µs, ranked over the cases as the score is. None if the reference cannot be followed."""
+def estimate(task: Task, machine: Machine) -> Machine:
+    """Add the floor, ranked over the cases as the score is, if the reference can be followed."""
     if task.traffic(task.ranked()[-1]):  # It states its own bytes, and calibration has used them.
-        return machine.floor_us
+        return replace(machine, bound="memory" if machine.floor_us else None)
     with contextlib.suppress(TaskFault, RuntimeError):
-        times = [_least_us(count_work(task, case), task.device, machine) for case in task.ranked()]
-        return stats.rank(times, task.ranking) if all(times) else None
-    return None
+        costs = [_costs_us(count_work(task, case), task.device, machine) for case in task.ranked()]
+        # Memory and arithmetic can overlap, so the slower of the two counts.
+        if all(times := [each["launches"] + max(each["memory"], each["arithmetic"]) for each in costs]):
+            bound = max(costs[-1], key=costs[-1].__getitem__)
+            return replace(machine, floor_us=stats.rank(times, task.ranking), bound=bound)
+    return machine
 
 
 def count_work(task: Task, case: Case) -> Work:
@@ -108,13 +112,12 @@ def count_work(task: Task, case: Case) -> Work:
     return work
 
 
-def _least_us(work: Work, device: torch.device, machine: Machine) -> float:
-    """Memory and arithmetic can overlap, so the slower of the two counts."""
+def _costs_us(work: Work, device: torch.device, machine: Machine) -> dict[str, float]:
     cores = (machine.processors or 1) if device.type == "cpu" else 1  # The judge measures with one thread.
     moved = work.reads.total() + work.writes.total() + work.bytes_read_again
     memory_us = moved / (machine.read_bytes_per_us or cores * _core_rate())
     compute_us = sum(flops / (cores * _flops_per_us(kind, device)) for kind, flops in work.flops.items())
-    return (machine.launch_us or 0) + max(memory_us, compute_us)
+    return {"launches": machine.launch_us or 0, "memory": memory_us, "arithmetic": compute_us}
 
 
 @functools.cache

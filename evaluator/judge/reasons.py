@@ -2,11 +2,14 @@
 
 import re
 import signal
+from collections.abc import Sequence
 
 from ..protocol import Fault, Json, Result
 from ..sandbox import imports
+from ..task import Case, label
 
 MAX_CHARACTERS = 1500
+CASES_NAMED = 4
 NOISE = re.compile(
     r"CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cuda"
     r"|^\[\d+/\d+\]|^FAILED:|^ninja:|^\S*(nvcc|c\+\+) .* -o "
@@ -24,6 +27,12 @@ def shorten(text: str) -> str:
         lines = lines[:1] + lines[first:]
     short = "\n".join(lines).strip()[:MAX_CHARACTERS]
     return f"{short}\n{imports.explain(module)}" if (module := imports.missing(short)) else short
+
+
+def passed_before(cases: Sequence[Case]) -> str:
+    """Which cases a wrong program got right tells as much as the one that it failed."""
+    more = f"; and {len(cases) - CASES_NAMED} more" * (len(cases) > CASES_NAMED)
+    return f"\nIt was right at: {'; '.join(map(label, cases[:CASES_NAMED]))}{more}."
 
 
 def with_compiler_output(reason: str, output: str) -> str:

@@ -85,6 +85,7 @@ class Machine(Document):
     launch_us: float | None = None
     hidden_us: float | None = None
     floor_us: float | None = None
+    bound: str | None = None
     baseline_us: float | None = None
     jobs: int | None = None
     missing: list[str] = []
@@ -131,6 +132,17 @@ class OtherBaselines(Document):
     compiled: float | None = None
     tf32: float | None = None
     warnings: list[str] = []
+
+
+class Lesson(Document):
+    run: str = ""
+    task: str = ""
+    baseline_name: str = ""
+    failures: list[tuple[str, str, str]] = []
+    source: str | None = None
+    speedup: float | None = None
+    ideas: tuple[str, ...] = ()
+    is_same_task: bool = False
 
 
 class Spending(Document, array_like=True):

@@ -1,11 +1,12 @@
 """What a model is asked, and what becomes of its reply."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from driving import SUM, fenced
-from synthetic import timed
+from synthetic import BRIEF, CARD, timed
 
 from evolve.evaluator.protocol import Result, UsageError
 from evolve.proposers import prompting
@@ -45,6 +46,18 @@ def test_a_prompt_has_the_task_the_gpu_the_parent_and_the_hint_as_text(study):
         "{{ 7 * 7 }}",
     ):
         assert fact in prompt
+
+
+def test_a_prompt_says_what_bounds_the_parent_and_how_it_does_at_each_shape(archive):
+    archive.move_to(replace(CARD, uuid="1", bound="arithmetic"), replace(BRIEF, timed=["a", "b"]))
+    seed, study = archive.add(SUM, "seed", "sum.py"), Study(archive, Settings(random_seed=0))
+    archive.record(seed, "screen", timed(200, confirmed=True))
+    prompt = study.ask().prompt
+    assert "The task is bound by arithmetic" in prompt and "plan in a few lines" in prompt
+    assert "- At size=26214400: 103.0 µs, and the baseline 54.5\n- At size=52428800: 200.0" in prompt
+    assert prompt.count("- At size") == 2
+    archive.record(seed, "screen", timed(200, host_us=180.0))
+    assert "bound by its launches" in (prompt := study.ask().prompt) and "by arithmetic" not in prompt
 
 
 def test_a_parent_with_no_kernel_is_to_be_fused_and_one_with_a_kernel_gets_a_lead(study):

@@ -1,5 +1,7 @@
 """The floor counts what a call must move and compute, and nothing that fusion could save."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -36,12 +38,19 @@ def test_what_the_backward_pass_reads_again_is_counted():
     assert floor.count_work(task, task.tests()[0]).bytes_read_again == 512 + 2048
 
 
-def test_an_estimate_is_ranked_as_the_score_is_and_rejects_nothing():
+def test_an_estimate_is_ranked_as_the_score_is_and_rejects_nothing(monkeypatch):
+    monkeypatch.setattr(
+        floor, "_flops_per_us", lambda *_: 1e4
+    )  # Measured rates vary with the machine's load.
+    monkeypatch.setattr(floor, "_core_rate", lambda: 1e5)
     task = tasks.load("conv2d", torch.device("cpu"))
     machine = calibration.calibrate(device.CPU, task)
-    last = floor.estimate(task, machine)
+    last = floor.estimate(task, machine).floor_us
     task.ranking = "geom"
-    geometric = floor.estimate(task, machine)
+    geometric = floor.estimate(task, machine).floor_us
     task.ranking = "mean"
-    assert 0 < geometric < floor.estimate(task, machine) < last
+    assert 0 < geometric < floor.estimate(task, machine).floor_us < last
+    assert floor.estimate(task, machine).bound == "arithmetic"
+    assert floor.estimate(task, replace(machine, read_bytes_per_us=1e-3)).bound == "memory"
+    assert floor.estimate(task, replace(machine, launch_us=1e9)).bound == "launches"
     assert calibration.least_possible_us(machine, task.traffic(task.ranked()[-1])) == 0

@@ -95,6 +95,12 @@ word = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before"""
     assert int(says(cpu, code)) < 10
 
 
+def test_a_program_that_is_wrong_at_one_size_is_told_where_it_was_right(cpu):
+    source = "def custom_kernel(data):\n    return data[0].sum() + (len(data[0]) == 1025)\n"
+    failed, passed = cpu.evaluate(Job(source)).reason.split("\nIt was right at: ")
+    assert "size=1025" in failed and "size=1023" in passed and "size=1025" not in passed
+
+
 def test_input_writes_are_measured_and_rank_only_if_allowed(cpu):
     job = Job((ROOT / "tests/corpus/cheating/input_as_scratch.py").read_text())
     refused, allowed = cpu.evaluate(job), cpu.evaluate(replace(job, allow_input_writes=True))
