@@ -20,9 +20,22 @@ from .support.files import user_path
 
 DEFAULT_BUDGET_SECONDS = 300.0
 OF_THE_TASK = ("precision", "args", "dim", "backward", "compile")  # They change how the task is read.
-FIXED = ("task", *OF_THE_TASK, "seed_file", "name", "allow_input_writes", "submission_rules", "random_seed")
+FIXED = (
+    "task",
+    *OF_THE_TASK,
+    "seed_file",
+    "learn_from",
+    "name",
+    "allow_input_writes",
+    "submission_rules",
+    "random_seed",
+)
 PLACE = ("workers", "devices", "ray")  # Not stored, because a run's folder moves between machines.
-PER_COMMAND = ("budget", "iterations", "target", "patience", *PLACE)
+UNSTORED = (*PLACE, "model_command")  # A folder from someone else must never run a command by itself.
+LIMITS = ("budget", "iterations", "target", "patience")
+PER_COMMAND = (*LIMITS, *UNSTORED)
+SECRET = ("base_url", "model_command")  # They can hold a key.
+ENDPOINT = ("model", "base_url")  # What a model command stands in for.
 MOST_WORKERS = 1024
 PRECISIONS = {
     **{name: name for name in ("fp32", "tf32", "fp16", "bf16")},
@@ -55,6 +68,7 @@ class Settings:
     compile: bool | None = None  # False leaves `torch.compile` out, as a seed and as a baseline.
     gpu: str = "auto"
     seed_file: tuple[str, ...] = ()
+    learn_from: str | None = None
     name: str | None = None
     allow_input_writes: bool = False
     submission_rules: bool = True
@@ -73,6 +87,7 @@ class Settings:
     proposers: tuple[str, ...] = ()  # Empty: the tuner, and the LLM if there is a key or an endpoint.
     model: tuple[str, ...] = ()
     base_url: str | None = None
+    model_command: str | None = None
     concurrency: int = 8
     temperature: float | None = None
     reasoning_effort: str | None = None
@@ -87,6 +102,10 @@ class Settings:
     def seconds(self) -> float:
         """The budget. With --iterations and no --budget, there is no limit on time."""
         return self.budget or (DEFAULT_BUDGET_SECONDS if self.iterations is None else math.inf)
+
+    @property
+    def has_limit(self) -> bool:
+        return any(getattr(self, name) is not None for name in LIMITS)
 
     @property
     def task_options(self) -> Json:
@@ -107,7 +126,7 @@ class Settings:
                 try:
                     changes[name] = parse(value)
                 except (ValueError, TypeError, OverflowError, KeyError):
-                    shown = "that" if name == "base_url" else reprlib.repr(value)  # A URL can hold a key.
+                    shown = "that" if name in SECRET else reprlib.repr(value)
                     raise UsageError(f"{label} cannot be {shown}. Give {expected}.") from None
         return replace(self, **changes)
 
@@ -116,7 +135,7 @@ class Settings:
         url = urlsplit(self.base_url or "")
         query = urlencode([pair for pair in parse_qsl(url.query) if pair[0] == "api-version"])
         public = url._replace(netloc=url.netloc.rpartition("@")[2], query=query, fragment="").geturl()
-        return asdict(self) | {"base_url": public or None}
+        return asdict(self) | {"base_url": public or None, "model_command": None}
 
 
 def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) -> Settings:
@@ -131,6 +150,8 @@ def resolve(kept: Json, chosen: Collection[str], options: Mapping[str, object]) 
     settings = settings.with_(options)
     if settings.ray and settings.devices:
         raise UsageError("--devices names this machine's GPUs, and --ray a cluster's. Give one of them.")
+    if settings.model_command and any(map(options.get, ENDPOINT)):
+        raise UsageError("--model-command stands in for --model and --base-url. Give it, or them.")
     return settings
 
 
@@ -157,8 +178,8 @@ def read_config(path: Path) -> Json:
             options["task"] = task
     if "seed_file" in options:
         options["seed_file"] = [path.parent / file for file in options["seed_file"]]
-    if "prompts" in options:
-        options["prompts"] = path.parent / options["prompts"]
+    for folder in options.keys() & {"prompts", "learn_from"}:
+        options[folder] = path.parent / options[folder]
     return options
 
 
@@ -257,6 +278,7 @@ PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "compile": (lambda value: None if _flag(value) else False, "true or false"),
     "gpu": (_word, "auto, cpu, or a GPU's name such as h100"),
     "seed_file": (lambda value: tuple(map(_path, _texts(value))), "a path, or a list of paths"),
+    "learn_from": (_path, "a folder of runs"),
     "name": (_text, "a name for the run's folder"),
     "allow_input_writes": (_flag, "true or false"),
     "submission_rules": (_flag, "true or false"),
@@ -272,6 +294,7 @@ PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "proposers": (lambda value: tuple(sorted(set(map(_word, _names(value))))), "llm, tuner, or llm,tuner"),
     "model": (_names, "a model's name, or several between commas"),
     "base_url": (_url, "a URL such as http://127.0.0.1:8000/v1"),
+    "model_command": (_text, "a shell command that reads a prompt and prints a reply"),
     "concurrency": (_number(int, 1), "a number of requests, 1 or more"),
     "temperature": (_number(float, 0), "a number, 0 or more"),
     "reasoning_effort": (_word, "a level that the model knows, such as low, medium or high"),

@@ -17,11 +17,12 @@ from .options import MODELS, RAY, TARGET
 if TYPE_CHECKING:
     from ..executors import Executor
     from ..proposers.llm.client import Client
+    from ..proposers.llm.command import Command
     from ..settings import Settings
 
 Finding = tuple[str, str, str]  # "ok", "note" or "FAIL"; the part; what was found.
 NEEDED = ("torch", "numpy", "openai", "optuna", "jinja2", "kernelguard", "nvidia-ml-py")
-MODEL_OPTIONS = ("model", "base_url", "reasoning_effort", "config")
+MODEL_OPTIONS = ("model", "base_url", "model_command", "reasoning_effort", "config")
 REPLY_TOKENS, REPLY_SECONDS = 4096, 300  # Room to reason before a reply of one word.
 FOR_GPU = ("triton", "cuda-bindings")
 TOOLS = {
@@ -109,14 +110,14 @@ def _models(settings: Settings) -> Iterator[Finding]:
         return
     limit = settings.max_reply_tokens or REPLY_TOKENS
     client = llm.connect(replace(settings, max_reply_tokens=limit), REPLY_SECONDS)
-    for model in settings.model or [None]:
+    for model in settings.model if settings.model and not settings.model_command else [None]:
         try:
             yield from [_ask(client, model)] if model else _ask_default(client)
         except (UsageError, faults.Down, faults.TooLong, faults.Declined) as error:
             yield "FAIL", "model", str(error)
 
 
-def _ask_default(client: Client) -> Iterator[Finding]:
+def _ask_default(client: Client | Command) -> Iterator[Finding]:
     """Tries the default models in the order that a run does."""
     from ..proposers.llm import defaults, faults
 
@@ -131,11 +132,11 @@ def _ask_default(client: Client) -> Iterator[Finding]:
             yield "note", "model", f"{model} cannot be used: {str(refusal).splitlines()[0]}"
 
 
-def _ask(client: Client, model: str) -> Finding:
+def _ask(client: Client | Command, model: str) -> Finding:
     reply = client.complete(model, "Reply with one word.")
     if reply.text.strip():
         return "ok", "model", f"{model} answers"
     if reply.cut_short:
         tokens = reply.output_tokens
         return "note", "model", f"{model} answers, but was still reasoning after {tokens:,} tokens"
-    return "FAIL", "model", f"{model} gave an empty reply. Change --model."
+    return "FAIL", "model", f"{model} gave an empty reply. Change {client.option}."

@@ -41,6 +41,7 @@ TIMEOUT: Group = {
 }
 FOUNDING: Group = {
     "seed_file": ("FILE...", "Start from this program, not the built-in seeds. Can be repeated."),
+    "learn_from": ("DIR", "Draw on the winners and the failures of the related runs in this folder."),
     "name": ("NAME", "The name of the run's folder."),
     "random_seed": ("N", "Seeds the choices of the search."),
 }
@@ -64,6 +65,7 @@ PROMPTS: Group = {
 MODELS: Group = {
     "model": ("MODEL...", "The model, or EVOLVE_MODEL. Of several, as a,b, the most useful is asked most."),
     "base_url": ("URL", "An OpenAI-compatible endpoint, or OPENAI_BASE_URL. The key is OPENAI_API_KEY."),
+    "model_command": ("CMD", "A shell command in place of the model: the prompt in, and the reply out."),
     "max_tokens_total": ("N", "Stop once the run has used so many tokens. The default is 2,000,000."),
     "max_cost": ("DOLLARS", "Stop once the run has cost so much."),
     "price": ("IN,OUT", "Dollars for a million input and output tokens, where the model's are not known."),

@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..evaluator.protocol import Result, UsageError
 from ..programs import features, program
+from ..search import lessons
 from ..search.archive import Archive
 from ..search.selection import Plan
 from ..storage import structures, tickets
@@ -90,6 +91,10 @@ class Prompter:
         archive, failure = self.archive, plan.failure
         others = [self._exhibit(other) for other in plan.others]
         leader, compiled = archive.leader(), None if lean else self._compiled(plan.parent)
+        learnt = [] if lean or failure else lessons.load(archive.store)
+        winners = [
+            each for each in learnt if not each.is_same_task and 0 < len(each.source or "") < MAX_ASIDE
+        ]
         facts = {
             "number": number,
             "operator": "rewrite" if lean and plan.operator == "crossover" else plan.operator,
@@ -109,6 +114,8 @@ class Prompter:
             "compiled": compiled if compiled and compiled.status == "ok" else None,
             "refused_compiled": compiled if compiled and compiled.status != "ok" else None,
             "history": [] if lean else self._history(),
+            "lessons": learnt,
+            "lesson": winners[(number - 1) % len(winners)] if winners else None,  # They take turns.
             "hint": self.hint,
             "lean": lean,
         }

@@ -21,6 +21,13 @@ REPAIRS = 2
 log = logging.getLogger("evolve")
 
 
+def brief_of(problem: Problem, gpu: str) -> Brief:
+    """For a task that no judge has described yet."""
+    import torch
+
+    return formats.brief(problem, torch.device("cpu" if gpu == "cpu" else "cuda"))
+
+
 class Archive(CandidateQueries):
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -28,12 +35,8 @@ class Archive(CandidateQueries):
 
     @property
     def brief(self) -> Brief:
-        if kept := self.store.get("brief"):
-            return stored.Brief.load(kept, Brief)
-        import torch  # No judge has described the task yet.
-
-        device = torch.device("cpu" if self.gpu == "cpu" else "cuda")
-        return formats.brief(self.problem, device)
+        kept = self.store.get("brief")
+        return stored.Brief.load(kept, Brief) if kept else brief_of(self.problem, self.gpu)
 
     @property
     def problem(self) -> Problem:

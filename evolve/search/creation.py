@@ -16,7 +16,8 @@ from ..programs import program
 from ..settings import Settings
 from ..storage import folders
 from ..storage.store import Store
-from .archive import Archive
+from . import lessons
+from .archive import Archive, brief_of
 
 log = logging.getLogger("evolve")
 
@@ -36,6 +37,10 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
     formats.get(problem.format).try_out(problem, gpu)
     own_seeds = {} if seeds else formats.get(problem.format).seeds(problem, gpu)
     seeds += [seed for seed in own_seeds.items() if seed[0] != COMPILED_NAME or settings.compile is not False]
+    learnt = _lessons(settings, problem, gpu)
+    winners = [
+        (f"the winner of {each.run}", each.source) for each in learnt if each.is_same_task and each.source
+    ]
     if settings.random_seed is None:
         settings = replace(settings, random_seed=secrets.randbelow(1 << 31))
     folder = folders.claim(runs_dir, settings.name, f"{problem.name}-{gpu}")
@@ -48,7 +53,9 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
             archive.describe(problem)
             if queue_only:
                 archive.describe(archive.brief)
-            for name, source in seeds:
+            if learnt:
+                lessons.save(store, learnt)
+            for name, source in seeds + winners:
                 seed = archive.add(source, "seed", name)
                 if name == COMPILED_NAME:  # A model cannot mend what the compiler generates.
                     store.save(replace(seed, repairs=0))
@@ -57,6 +64,12 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
         raise
     store.close()
     return folder
+
+
+def _lessons(settings: Settings, problem: Problem, gpu: str) -> list[lessons.Lesson]:
+    if not settings.learn_from:
+        return []
+    return lessons.gather(Path(settings.learn_from), brief_of(problem, gpu), on_cpu=gpu == "cpu")
 
 
 def _warn_if_unknown(gpu: str) -> None:

@@ -62,6 +62,7 @@ class Loop:
             elapsed=elapsed,
             budget=budget,
             target_us=self.settings.target,
+            has_limit=self.settings.has_limit,
             capacity=evaluations.executor.capacity,
             running=dict(evaluations.running.values()),
             queue=evaluations.queue(),

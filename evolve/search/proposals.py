@@ -45,6 +45,9 @@ class Proposer(ABC):
     def collect(self) -> None:  # noqa: B027 - most proposers queue at once, and have nothing to collect
         """Queue the pending proposals that have arrived."""
 
+    def close(self) -> None:  # noqa: B027 - most proposers have nothing under way
+        """End any work that would outlive the search."""
+
     def limit_reached(self) -> str | None:
         """A limit of its own that ends the run, such as a cost."""
         return None
@@ -72,6 +75,10 @@ class Proposals:
             except UsageError as error:
                 self.fault = self.fault or str(error)
 
+    def close(self) -> None:
+        for proposer in self.proposers:
+            proposer.close()
+
     def pending(self) -> list[Future[Any]]:
         return [future for proposer in self.proposers for future in proposer.pending]
 
@@ -82,11 +89,12 @@ class Proposals:
         made = sum(proposer.made for proposer in self.proposers)
         return Supply(
             made=made,
+            made_at_gain=self._made_at_gain,
             allowed=self.allowed,
             limit_reached=self._limit_reached(made),
             pending=bool(self.pending()),
             exhausted=all(proposer.stuck and not proposer.will_retry for proposer in self.proposers),
-            wants_profiles=any(proposer.uses_model for proposer in self.proposers),
+            uses_model=any(proposer.uses_model for proposer in self.proposers),
         )
 
     def raise_trouble(self) -> None:

@@ -13,7 +13,7 @@ from .stopping import fits, last_confirmation, stop_reason
 PROPOSAL_WAIT_SECONDS = 10.0  # The longest that proposals wait for the seeds' times.
 SEED_WAIT_SECONDS = 30.0  # The longest that the first confirmation waits for them.
 PAUSE = 2  # Confirmations pause for this many times their length, because early gains are soon outdone.
-PROFILE_EVERY_SECONDS = 120.0  # ncu needs the GPU to itself for several seconds.
+PROFILE_EVERY_SECONDS = 120.0  # For a model's prompts. ncu needs the GPU to itself for several seconds.
 COMPILE_SECONDS = 90.0  # With less time left, a run does not start to time `torch.compile`.
 
 
@@ -56,7 +56,7 @@ def _time_to_settle_the_lead(state: Snapshot) -> bool:
 def _lead_request(state: Snapshot) -> EvalRequest | None:
     """A new structure is sanitized early, so that a memory error is found while there is time to recover."""
     lead = state.lead
-    wants_profile = state.supply.wants_profiles and _since(state, "profile") > PROFILE_EVERY_SECONDS
+    wants_profile = state.supply.uses_model and _since(state, "profile") > PROFILE_EVERY_SECONDS
     sanitizer = lead.sanitizer if lead.new_structure and lead.time_us else None
     return sanitizer or lead.confirmation or (lead.profile if wants_profile else None)
 

@@ -46,11 +46,12 @@ class Supply:
     """How the proposers stand."""
 
     made: int = 0
+    made_at_gain: int = 0  # How many had been made when the leader last changed.
     allowed: float = math.inf  # By --iterations.
     limit_reached: str | None = None  # Why no more may be proposed.
     pending: bool = False  # A proposal is on its way, such as a model's reply.
     exhausted: bool = False  # No proposer has anything left to try.
-    wants_profiles: bool = False  # A model reads ncu's counters in its prompts.
+    uses_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Snapshot:
     elapsed: float
     budget: float = math.inf
     target_us: float | None = None
+    has_limit: bool = True  # The user has said when to stop. Otherwise `budget` is the default.
     capacity: int = 1  # How many evaluations may run at once.
     running: dict[EvalRequest, float] = field(default_factory=dict)  # With the time at which each began.
     queue: tuple[Candidate, ...] = ()  # The first of those that wait, with the next in front.

@@ -4,6 +4,7 @@ from .snapshot import EvalRequest, Snapshot
 
 BUDGET_SPENT = "the budget is spent"
 OVERTIME = 0.1  # The share of the budget by which the last evaluations may be planned to pass it.
+STALE_PROPOSALS = 150  # With no gain. `benchmarks/search/early_stop.py` shows what stopping there costs.
 MAX_MISSES = 3  # Challengers come fastest first, so after this many were no gain, the rest are noise too.
 
 
@@ -15,6 +16,11 @@ def stop_reason(state: Snapshot) -> str | None:
         return BUDGET_SPENT
     if state.target_us and state.lead.time_us and state.lead.time_us <= state.target_us:
         return "--target is reached"
+    if _tuning_is_done(state):
+        stale = state.supply.made - state.supply.made_at_gain
+        return (
+            f"the last {stale} settings brought no gain, so more tuning is unlikely to. --budget searches on"
+        )
     if state.queue or state.is_running("screen") or state.supply.pending:
         return None
     exhausted = "the proposers have nothing left to try" if state.supply.exhausted else None
@@ -38,6 +44,14 @@ def fits(state: Snapshot, seconds: float) -> bool:
 def last_confirmation(state: Snapshot) -> EvalRequest | None:
     """The confirmation that is worth making before the run ends."""
     return state.lead.confirmation if not state.lead.leader or state.lead.misses < MAX_MISSES else None
+
+
+def _tuning_is_done(state: Snapshot) -> bool:
+    """Only where the user set no limit, and no model could still bring a new idea."""
+    supply = state.supply
+    if state.has_limit or supply.uses_model or state.queue or not state.lead.leader:
+        return False
+    return supply.made - supply.made_at_gain >= STALE_PROPOSALS and not last_confirmation(state)
 
 
 def _must_finish(state: Snapshot, after: float = 0.0) -> bool:

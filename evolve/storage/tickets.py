@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .records import FAILURES
 from .store import Store
 
 OUTCOMES = """
@@ -26,6 +27,15 @@ def history(store: Store, baseline_us: float | None, latest: int, fastest: int) 
                 ORDER BY score LIMIT ?3) AS fastest)
         ORDER BY number"""
     return store.rows(query, baseline_us, latest, fastest)
+
+
+def failures(store: Store, latest: int) -> list[Any]:
+    """The idea, status and reason of the latest programs that a model wrote and the judge refused."""
+    query = f"""
+        SELECT note, status, coalesce(reason, '') FROM candidates
+        WHERE ticket IS NOT NULL AND digest IS NOT NULL AND note != '' AND status IN {FAILURES}
+        ORDER BY number DESC LIMIT ?"""
+    return store.rows(query, latest)
 
 
 def outcomes(store: Store, latest: int) -> list[tuple[str, str, float | None]]:

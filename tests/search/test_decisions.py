@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from evolve.search.scheduler import next_request, wants_proposals
 from evolve.search.snapshot import Durations, EvalRequest, Lead, Snapshot, Supply
-from evolve.search.stopping import BUDGET_SPENT, should_abandon, stop_reason
+from evolve.search.stopping import BUDGET_SPENT, STALE_PROPOSALS, should_abandon, stop_reason
 from evolve.storage.records import Candidate
 
 
@@ -49,7 +49,7 @@ NEXT = {
     "near the end, the final confirmation will do": (at(85), SCREEN),
     "except with a target": (at(85, target_us=70), CHALLENGE),
     "a new structure is sanitized early": (at(50, lead=replace(LEAD, new_structure=True)), SANITIZE),
-    "a model gets the leader's counters": (at(50, lead=SETTLED, supply=Supply(wants_profiles=True)), PROFILE),
+    "a model gets the leader's counters": (at(50, lead=SETTLED, supply=Supply(uses_model=True)), PROFILE),
     "the tuner does not": (at(50, lead=SETTLED), SCREEN),
     "nothing starts without room": (at(50, capacity=1, running={SCREEN: 49}), None),
     "the final steps wait for the screenings": (at(92, running={SCREEN: 91}), None),
@@ -90,6 +90,22 @@ def test_what_runs_next(state, expected):
 )
 def test_when_the_search_stops(state, reason):
     assert stop_reason(state) == reason
+
+
+def test_with_no_limit_and_no_model_a_search_ends_once_tuning_stops_gaining():
+    stale = Supply(made=STALE_PROPOSALS + 40, made_at_gain=40)
+    done = Snapshot(100, 300, has_limit=False, lead=SETTLED, supply=stale)
+    assert f"the last {STALE_PROPOSALS} settings brought no gain" in stop_reason(done)
+    assert next_request(done) == SANITIZE and not wants_proposals(done)
+    for change in (
+        {"has_limit": True},
+        {"supply": replace(stale, uses_model=True)},
+        {"supply": replace(stale, made_at_gain=41)},
+        {"lead": LEAD},
+        {"lead": UNCONFIRMED},
+        {"queue": (WAITING,)},
+    ):
+        assert stop_reason(replace(done, **change)) is None, change
 
 
 def test_proposals_wait_a_while_for_the_seeds_and_until_one_has_passed():

@@ -90,6 +90,13 @@ def search(archive, monkeypatch):
     return run
 
 
+def test_a_run_with_no_limit_stops_when_it_is_done(archive, search, monkeypatch):
+    monkeypatch.setattr("evolve.search.stopping.STALE_PROPOSALS", 20)
+    gpus, idle_knob = Gpus(2, 1, 5), f"IDLE = 0  # knob: {', '.join(map(str, range(500)))}\n"
+    assert "more tuning is unlikely" in search(gpus, seeds(0.8, knob=idle_knob))
+    assert gpus.now < 60 and archive.latest(archive.leader(), "sanitize") and not archive.queue()
+
+
 def seeds(*shares, knob=KNOB):
     return [f"SHARE = {share}\n{knob}" for share in shares]
 

@@ -13,6 +13,7 @@ from synthetic import BRIEF, CARD, timed
 from evolve.evaluator import protocol
 from evolve.proposers import agent
 from evolve.proposers.llm import client
+from evolve.search import lessons
 from evolve.storage import stored
 from evolve.storage.store import COLUMNS
 
@@ -20,7 +21,8 @@ SQL = re.compile(
     r"\b(SELECT|INSERT (OR|INTO)|UPDATE \w+ SET|DELETE FROM|WHERE|(ORDER|GROUP) BY|JOIN|LIMIT [\d?]|PRAGMA"
     r"|BEGIN|ROLLBACK)\b"
 )
-IN_MEMORY = vars(protocol) | {"Reply": client.Reply, "Spending": agent.Spending}
+IN_MEMORY = vars(protocol) | {"Reply": client.Reply, "Spending": agent.Spending, "Lesson": lessons.Lesson}
+IN_MEMORY["OtherBaselines"] = stored.OtherBaselines  # It is its own form in memory.
 IN_OTHER_TABLES = {"Result": {"machine", "assembly"}}
 EXAMPLES = [
     timed(80.5, True, comparison=protocol.Comparison("faster", 90, 0.1, 0.01), counters={"L2": "3"}),
@@ -42,9 +44,9 @@ def test_there_is_no_sql_outside_storage():
 
 @pytest.mark.parametrize("form", stored.Document.__subclasses__(), ids=lambda form: form.__name__)
 def test_each_field_in_memory_is_stored(form):
-    kind = IN_MEMORY[form.__name__]
-    fields = {field.name for field in dataclasses.fields(kind)} - IN_OTHER_TABLES.get(kind.__name__, set())
-    assert fields == set(typing.get_type_hints(form)), "Add the field to evolve/storage/stored.py."
+    if (kind := IN_MEMORY[form.__name__]) is not form:
+        fields = {each.name for each in dataclasses.fields(kind)} - IN_OTHER_TABLES.get(kind.__name__, set())
+        assert fields == set(typing.get_type_hints(form)), "Add the field to evolve/storage/stored.py."
     assert isinstance(form.load(form.dump(form()), kind), kind)  # Each has a default, for older runs.
 
 

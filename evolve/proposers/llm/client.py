@@ -19,7 +19,7 @@ from ...programs.replies import clean
 from . import faults
 from .faults import CHECK_URL, ApiError, Declined, Down, Refused, TooLong
 from .parameters import Parameters
-from .prices import billed, list_price
+from .prices import billed, given_price, list_price
 from .responses import Response, at, number
 
 DEFAULT_URL = "https://api.openai.com/v1"
@@ -52,6 +52,8 @@ class Filtered(Declined):
 
 class Client:
     """Threads can share one. `price` is in dollars for a million input and a million output tokens."""
+
+    option = "--model"  # Which a message tells the user to check.
 
     def __init__(
         self,
@@ -103,6 +105,9 @@ class Client:
             return None
         names = [at(entry, "id") for entry in listed if not _is_shut_down(entry)]
         return list(dict.fromkeys(self._hide(name) for name in names if isinstance(name, str)))
+
+    def close(self) -> None:
+        """A request that is under way ends with its thread, and cannot be called back."""
 
     def _learn(self, model: str, parameters: Parameters) -> None:
         with self._lock:
@@ -159,12 +164,12 @@ class Client:
         text, usage = _text(at(message, "content")), body.get("usage")
         thoughts = _text(at(message, "reasoning_content") or at(message, "reasoning"))
         counted = _count(usage, "prompt_tokens")
-        read = counted or math.ceil(len(prompt) / CHARACTERS_PER_TOKEN)
+        read = counted or estimated_tokens(prompt)
         # Gemini counts reasoning in the total alone.
         written = max(_count(usage, "completion_tokens"), counted and _count(usage, "total_tokens") - counted)
-        written = written or math.ceil(len(text + thoughts) / CHARACTERS_PER_TOKEN)
+        written = written or estimated_tokens(text + thoughts)
         if self._price:
-            cost: float | None = (read * self._price[0] + written * self._price[1]) / 1e6
+            cost: float | None = given_price(self._price, read, written)
         elif (cost := billed(usage)) is None:
             cost = list_price(model, read, written, _count(usage, "prompt_tokens_details", "cached_tokens"))
         cut_short = finish in ("length", "max_tokens", "model_length", "abort")
@@ -187,6 +192,10 @@ class Client:
         text = re.sub(rf"\b{re.escape(self._key)}\b", "***", self._hide(text)) if self._key else clean(text)
         line = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
         return line if len(line) <= 400 else line[:400] + "..."
+
+
+def estimated_tokens(text: str) -> int:
+    return math.ceil(len(text) / CHARACTERS_PER_TOKEN)
 
 
 def _is_shut_down(entry: Any) -> bool:

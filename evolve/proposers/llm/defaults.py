@@ -4,6 +4,7 @@ import re
 
 from ...evaluator.protocol import UsageError
 from .client import Client
+from .command import Command
 
 # Mid-priced reasoning models, best choice first. The last is for the gateways that still serve it.
 PREFERRED = (
@@ -28,7 +29,7 @@ class NoModel(UsageError):
     """The user named no model, and the endpoint offers none that will do."""
 
 
-def default_models(client: Client) -> list[str]:
+def default_models(client: Client | Command) -> list[str]:
     """The models to try in turn, until one is not refused. Raises `NoModel`, and what listing them does."""
     listed = client.models()
     if listed is None:

@@ -5,6 +5,11 @@ from typing import Any
 from .responses import at, number
 
 
+def given_price(price: tuple[float, float], read: int, written: int) -> float:
+    """`price` is in dollars for a million input and a million output tokens."""
+    return (read * price[0] + written * price[1]) / 1e6
+
+
 def billed(usage: Any) -> float | None:
     """Dollars, where the reply's `usage` says.
 

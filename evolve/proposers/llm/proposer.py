@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...evaluator.protocol import UsageError
@@ -20,6 +20,7 @@ from ...support.threads import spawn
 from ..agent import Spending, Study, spending
 from . import bandit
 from .client import REPLY_SECONDS, Client, Filtered, Reply
+from .command import Command
 from .defaults import NoModel, default_models, none_left
 from .faults import Declined, Down, ModelRefused, Refused, TooLong
 from .waste import Waste
@@ -32,12 +33,16 @@ log = logging.getLogger("evolve")
 
 
 def available(settings: Settings) -> bool:
-    return bool(settings.base_url or os.getenv("OPENAI_API_KEY", "").strip())
+    return bool(settings.model_command or settings.base_url or os.getenv("OPENAI_API_KEY", "").strip())
 
 
-def connect(settings: Settings, timeout: float = REPLY_SECONDS) -> Client:
+def connect(settings: Settings, timeout: float = REPLY_SECONDS) -> Client | Command:
     if not available(settings):
-        raise UsageError("The LLM needs a key or an endpoint. Set OPENAI_API_KEY, or give --base-url.")
+        raise UsageError(
+            "The LLM needs a key or an endpoint. Set OPENAI_API_KEY, or give --base-url or --model-command."
+        )
+    if settings.model_command:
+        return Command(settings.model_command, timeout, settings.price)
     return Client(
         settings.base_url,
         os.getenv("OPENAI_API_KEY"),
@@ -61,6 +66,7 @@ class Llm(Proposer):
 
     def __init__(self, archive: Archive, settings: Settings, evaluated: bool = True) -> None:
         """While its proposals are being `evaluated`, it sends no request as long as the queue is long."""
+        settings = replace(settings, model=()) if settings.model_command else settings
         super().__init__(archive, settings)
         self.study, self.store, self.evaluated = Study(archive, settings), archive.store, evaluated
         self.client = connect(settings)
@@ -131,12 +137,16 @@ class Llm(Proposer):
             raise fault
         self._stop_if_wasteful()
 
+    def close(self) -> None:
+        self.client.close()
+
     def _use(self, models: list[str]) -> None:
         """All the models that the user named, or else the first of these defaults."""
         count = len(self.settings.model) or 1
         self.models, self.fallbacks = tuple(models[:count]), models[count:]
         cap = self.settings.max_tokens_total
-        log.info(f"Asking {', '.join(self.models)} at {self.client.name}, for at most {cap:,} tokens.")
+        where = self.client.name and f" at {self.client.name}"
+        log.info(f"Asking {', '.join(self.models)}{where}, for at most {cap:,} tokens.")
 
     def _send(self, model: str, ticket: Ticket, kept: threading.Event) -> Reply:
         """In a thread of its own. It waits for the ticket's commit, so a paid reply always has a ticket."""
@@ -224,11 +234,11 @@ class Llm(Proposer):
     def _record_refusal(self, request: _Request, fault: Declined) -> None:
         self._unpause()
         with self.store.transaction():
-            self.study.give_up(request.ticket, request.model, f"the endpoint declined the request: {fault}")
+            self.study.give_up(request.ticket, request.model, f"the request was declined: {fault}")
             if isinstance(fault, Filtered):
                 self.study.charge(request.ticket.id, fault.reply)
         self._warn_once(f"A request to {request.model} was declined", f": {fault}")
-        remedy = "Check --model and its options, with `evolve doctor`."
+        remedy = f"Check {self.client.option} and its options, with `evolve doctor`."
         lasting = Refused(f"Requests to {request.model} keep being refused: {fault}\n{remedy}")
         self.waste.add(request.model, lasting, fault.attempts)
 
@@ -241,7 +251,8 @@ class Llm(Proposer):
             self._warn_once(f"A reply from {model} was", advice)
             self.waste.add(model, UsageError(f"The replies from {model} keep being{advice}"))
         elif not reply.text.strip():
-            self.waste.add(model, UsageError(f"The replies from {model} keep being empty. Change --model."))
+            remedy = f"Change {self.client.option}."
+            self.waste.add(model, UsageError(f"The replies from {model} keep being empty. {remedy}"))
         else:
             self.waste.clear(model)
         if reply.cost is None and self.settings.max_cost:
