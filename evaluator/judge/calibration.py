@@ -29,7 +29,7 @@ def versions() -> dict[str, str]:
     return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
-def calibrate(card: Card, task: Task) -> Machine:
+def calibrate(card: Card, task: Task | None = None) -> Machine:
     machine = Machine(card.short_name, _cpu_name() if card == CPU else card.name, card.key, versions())
     if card == CPU:
         return replace(machine, architecture=platform.machine(), processors=len(os.sched_getaffinity(0)))
@@ -40,7 +40,7 @@ def calibrate(card: Card, task: Task) -> Machine:
     half = large[: len(large) // 2]
     # The difference of two sizes leaves out what a launch and the L2 flush's dirty lines cost.
     read_rate = half.nbytes / (_time_us(large.sum, flush) - _time_us(half.sum, flush))
-    traffic = task.traffic(task.benchmarks()[-1])
+    traffic = task.traffic(task.benchmarks()[-1]) if task else None
     return replace(
         machine,
         versions=machine.versions | {"driver": str(cuda.call("cuDriverGetVersion"))},

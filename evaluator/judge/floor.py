@@ -95,8 +95,7 @@ def estimate(task: Task, machine: Machine) -> Machine:
         return replace(machine, bound="memory" if machine.floor_us else None)
     with contextlib.suppress(TaskFault, RuntimeError):
         costs = [_costs_us(count_work(task, case), task.device, machine) for case in task.ranked()]
-        # Memory and arithmetic can overlap, so the slower of the two counts.
-        if all(times := [each["launches"] + max(each["memory"], each["arithmetic"]) for each in costs]):
+        if all(times := list(map(_total_us, costs))):
             bound = max(costs[-1], key=costs[-1].__getitem__)
             return replace(machine, floor_us=stats.rank(times, task.ranking), bound=bound)
     return machine
@@ -110,6 +109,15 @@ def count_work(task: Task, case: Case) -> Work:
         work.returned(output)
         work.bytes_read_again = sum(each.nbytes for each in task.saved_for_backward(data))
     return work
+
+
+def least_us(work: Work, device: torch.device, machine: Machine) -> float:
+    return _total_us(_costs_us(work, device, machine))
+
+
+def _total_us(costs: dict[str, float]) -> float:
+    """Memory and arithmetic can overlap, so the slower of the two counts."""
+    return costs["launches"] + max(costs["memory"], costs["arithmetic"])
 
 
 def _costs_us(work: Work, device: torch.device, machine: Machine) -> dict[str, float]:
