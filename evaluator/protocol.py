@@ -80,6 +80,7 @@ class Job:
     submission_rules: bool = True
     assembly: bool = False  # Send back PTX and cubins.
     with_compiled: bool = False  # If it passes, also time `torch.compile`, and the baseline with TF32.
+    leader_us: tuple[float, ...] = ()  # The leader's time in each ranked case, which scales a screening.
 
 
 @dataclass(frozen=True)

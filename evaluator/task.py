@@ -84,6 +84,10 @@ class Task(ABC):
     def ranked(self) -> Sequence[Case]:
         return self.benchmarks()[-1:] if self.ranking == "last" else self.benchmarks()
 
+    def screened(self) -> Sequence[Case]:
+        """The ranked cases that a screening times. If they are only some, its score is an estimate."""
+        return self.ranked()
+
     def sanitizer_cases(self) -> Sequence[Case]:
         return self.tests() or self.benchmarks()
 

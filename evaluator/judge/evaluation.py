@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -126,6 +127,7 @@ def _time_baseline(session: Session) -> None:
         (each for each in measured if not each.fault), key=lambda one: verdict.score(session, [one])
     )
     context.overhead_us, context.baseline = measured[0].overhead_us, verdict.case_means(session, [fastest])
+    context.screening_overhead_us = measured[0].only(task.screened()).overhead_us
     context.machine = replace(
         context.machine, baseline_us=stats.rank(context.baseline, task.ranking), jobs=jobs
     )
@@ -133,9 +135,14 @@ def _time_baseline(session: Session) -> None:
 
 def screen(session: Session) -> Result:
     context, job = session.context, session.job
-    policy, ranked, baseline_us = context.policy, context.task.ranked(), context.machine.baseline_us
-    assert baseline_us and context.overhead_us is not None
-    bar_us = job.bar * baseline_us if job.bar else math.inf
+    policy, cases, baseline_us = context.policy, context.task.screened(), context.machine.baseline_us
+    assert baseline_us
+    ranked, ranking = list(context.task.ranked()), context.task.ranking
+    places = [ranked.index(case) for case in cases]
+    # The score is compared with the leader's, so the cases left out are taken to go as the leader's did.
+    known = job.leader_us if len(job.leader_us) == len(ranked) else context.baseline
+    scale = stats.rank(known, ranking) / stats.rank([known[at] for at in places], ranking)
+    bar_us = job.bar * baseline_us / scale if job.bar else math.inf
 
     def enough(times: list[float]) -> bool:
         if len(times) < policy.fewest:
@@ -144,16 +151,19 @@ def screen(session: Session) -> Result:
         return len(times) >= policy.most or so_far.mean - 3 * so_far.standard_error > CLEAR_LOSS * bar_us
 
     with session.start_worker(job.source) as worker:
-        _check(session, worker)
-        (series,) = interleaved_timing.run(session, [worker], ranked, enough, SCREEN_SECONDS)
+        _check(session, worker, timed=cases)
+        (series,) = interleaved_timing.run(session, [worker], cases, enough, SCREEN_SECONDS)
         # Unreported time may only mean that the machine is slower now, which the baseline will show.
-        if interleaved_timing.hidden_us(session, series, context.overhead_us):
+        if interleaved_timing.hidden_us(session, series, context.screening_overhead_us):
             with contextlib.ExitStack() as stack:
-                series, baseline = _time_with_baseline(
-                    session, worker, _start_baseline(session, stack, context.task.baseline), policy.most
-                )
+                beside = _start_baseline(session, stack, context.task.baseline)
+                series, baseline = _time_with_baseline(session, series, beside, policy.most)
                 _check_against_wall_clock(session, series, baseline)
-    return verdict.result(session, [series], context.baseline)
+    result = verdict.result(session, [series], [context.baseline[at] for at in places])
+    assert result.time_us and result.error_us is not None
+    return replace(
+        result, time_us=scale * result.time_us, error_us=scale * result.error_us, baseline_us=baseline_us
+    )
 
 
 def compare(session: Session) -> Result:
@@ -212,10 +222,10 @@ def _fastest_first(session: Session, rounds: list[list[Series]], count: int) -> 
     return sorted(forms, key=lambda form: verdict.score(session, form))
 
 
-def _check(session: Session, worker: WorkerHandle, tests: bool = True) -> None:
-    """Run the tests, and one untimed call of each ranked case. The last one's launches are recorded."""
+def _check(session: Session, worker: WorkerHandle, tests: bool = True, timed: Sequence[Case] = ()) -> None:
+    """Run the tests, and one untimed call of each case to be timed. The last one's launches are recorded."""
     task, assembly = session.context.task, session.job.assembly
-    cases, ranked = list(task.tests() if tests else ()), list(task.ranked())
+    cases, ranked = list(task.tests() if tests else ()), list(timed or task.ranked())
     is_warm = all(any(case.items() <= test.items() for test in cases) for case in ranked)
     if is_warm and session.context.card == device.CPU and task.trusted:
         ranked = []  # The tests have covered them, and a CPU has no launches to record.
@@ -254,18 +264,18 @@ def _start_baseline(session: Session, stack: contextlib.ExitStack, source: str) 
 
 
 def _time_with_baseline(
-    session: Session, worker: WorkerHandle, baseline: WorkerHandle, samples: int
+    session: Session, series: Series, baseline: WorkerHandle, samples: int
 ) -> list[Series]:
-    ranked = session.context.task.ranked()
+    """Time the program of `series` again, on the same cases."""
     return interleaved_timing.run(
-        session, [worker, baseline], ranked, lambda t: len(t) >= samples, ROUND_SECONDS
+        session, [series.worker, baseline], series.cases, lambda t: len(t) >= samples, ROUND_SECONDS
     )
 
 
 def _check_against_wall_clock(session: Session, series: Series, baseline: Series) -> None:
     few = len(series.sweeps) < CLOCK_SAMPLES
     if few and not baseline.fault and interleaved_timing.hidden_us(session, series, baseline.overhead_us):
-        series, baseline = _time_with_baseline(session, series.worker, baseline.worker, CLOCK_SAMPLES)
+        series, baseline = _time_with_baseline(session, series, baseline.worker, CLOCK_SAMPLES)
     if baseline.fault:
         raise Fault("infra_error", f"the baseline failed: {baseline.fault}")
     if hidden := interleaved_timing.hidden_us(session, series, baseline.overhead_us):

@@ -37,6 +37,10 @@ class Series:
         """The score of each sweep."""
         return [stats.rank([sample.us for sample in sweep], self.ranking) for sweep in self.sweeps]
 
+    def only(self, cases: Sequence[Case]) -> "Series":
+        places = [self.cases.index(case) for case in cases]
+        return Series(self.worker, cases, self.ranking, [[each[at] for at in places] for each in self.sweeps])
+
     def times_of(self, index: int) -> list[float]:
         return [sweep[index].us for sweep in self.sweeps]
 
@@ -162,7 +166,8 @@ def _disturbance(session: Session, measured: list[Series]) -> str | None:
 def _suspicions(session: Session, measured: list[Series]) -> list[Excess]:
     """What counts against the first program. The judge's clock needs the baseline's samples beside it."""
     first, baselines = measured[0], session.baselines()
-    if first.cases != session.context.task.ranked():
+    task = session.context.task
+    if first.cases != task.ranked() and first.cases != task.screened():
         return []
     found = _late_excesses(session, first)
     for other in measured[1:2]:

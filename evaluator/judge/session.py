@@ -24,6 +24,7 @@ class JudgeContext:
     forks: ForkServer
     machine: Machine
     overhead_us: float | None = None  # The baseline's wall-clock time for a sweep, less its reported time.
+    screening_overhead_us: float = 0.0  # The same, for a sweep of the cases that a screening times.
     baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
     slots: int | None = None  # How many programs fit in the GPU's memory.
     workers: set[WorkerHandle] = field(default_factory=set)

@@ -84,6 +84,8 @@ class Evaluations:
 
 def job(archive: Archive, settings: Settings, request: EvalRequest) -> Job:
     """A request as the judge takes it."""
+    leader = archive.leader() if request.mode == "screen" and len(archive.brief.timed) > 1 else None
+    confirmation = archive.latest(leader, "confirm") if leader else None
     return Job(
         archive.source(request.candidate),
         request.mode,
@@ -94,6 +96,7 @@ def job(archive: Archive, settings: Settings, request: EvalRequest) -> Job:
         submission_rules=settings.submission_rules,
         assembly=request.mode == "confirm",
         with_compiled=request.with_compiled and settings.compile is not False,
+        leader_us=tuple(case.time_us for case in confirmation.result.cases) if confirmation else (),
     )
 
 
