@@ -33,7 +33,7 @@ def stop(times: list[float], patience: float) -> tuple[int, float]:
 
 def main() -> None:
     parser = cli.options(__doc__)
-    parser.add_argument("--searches", type=cli.count, default=40, help="random seeds for the tuner")
+    parser.add_argument("--searches", type=cli.count, default=20, help="random seeds for the tuner")
     options, recording = parser.parse_args(), json.loads(RECORDING.read_text())
     grids = [Grid.read(name, entry) for name, entry in recording["seeds"].items()]
     searches = [
