@@ -166,21 +166,24 @@ def read_config(path: Path) -> Json:
         raise UsageError(f"{path} nests too deeply, and settings do not nest. {example}") from None
     except ValueError as error:
         raise UsageError(f"{path} is not TOML: {error}. {example}") from None
+    several = options.pop("task") if options.get("task") and isinstance(options["task"], list) else []
     parsed = asdict(Settings().with_(options, str(path)))
     options = {name: parsed[name] for name in (key.replace("-", "_") for key in options)}
-    if (
-        "task" in options
-        and options["task"] not in tasks.names()
-        and not re.fullmatch(r"[\w.]+(?<!\.py):\w+", options["task"])
-    ):
-        task = path.parent / user_path(options["task"])
-        if os.path.exists(task) or not options["task"].isidentifier():  # noqa: PTH110 - else a misspelt name
-            options["task"] = task
+    if several or "task" in options:
+        options["task"] = [_task_in(path, each) for each in several] or _task_in(path, options["task"])
     if "seed_file" in options:
         options["seed_file"] = [path.parent / file for file in options["seed_file"]]
     for folder in options.keys() & {"prompts", "learn_from"}:
         options[folder] = path.parent / options[folder]
     return options
+
+
+def _task_in(config: Path, value: object) -> str | Path:
+    task = str(Settings().with_({"task": value}, str(config)).task)
+    if task in tasks.names() or re.fullmatch(r"[\w.]+(?<!\.py):\w+", task):
+        return task
+    path = config.parent / user_path(task)
+    return path if os.path.exists(path) or not task.isidentifier() else task  # noqa: PTH110 - else a misspelt name
 
 
 def _number(kind: type, least: float, most: float = sys.float_info.max) -> Callable[[Any], Any]:
@@ -270,7 +273,7 @@ def _price(value: Any) -> tuple[float, float]:
 
 
 PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "task": (_text, "a task's name or path"),
+    "task": (_text, "one task's name or path. Only `evolve run` takes several"),
     "precision": (lambda value: PRECISIONS[_word(value)], "fp32, tf32, fp16 or bf16"),
     "args": (lambda value: ", ".join(_texts(value)) or None, "the arguments, such as 'bf16[B,1536], 1e-6'"),
     "dim": (lambda value: "; ".join(_texts(value)) or None, "a range as B=1..4096, or sizes as B=16,4096"),

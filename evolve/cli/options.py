@@ -24,7 +24,7 @@ RUNS = Path("runs")
 Group = dict[str, tuple[str | None, str]]
 TARGET: Group = {
     "task": (
-        "TASK",
+        "TASK...",  # Or a second would replace the first, in silence.
         "Your MODULE:NAME, a name from `evolve tasks`, a GPU MODE folder or a KernelBench file.",
     ),
     "args": ("ARGS", "The arguments of your function or module, as in 'bf16[B,1536], i64[B]<32000, 1e-6'."),
@@ -104,6 +104,8 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     from ..settings import read_config
 
     options = {name: value for name, value in given.items() if value not in (None, False, [])}
+    if len(options.get("task", ())) == 1:
+        (options["task"],) = options["task"]
     for name in ("submission_rules", "compile"):
         if options.pop(f"no_{name}", False):
             options[name] = False
