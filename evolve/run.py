@@ -23,13 +23,13 @@ from .search.archive import Archive
 from .search.evaluations import job
 from .search.loop import TICK_SECONDS, Loop
 from .search.promotion import Promotion
-from .search.proposals import Proposals
+from .search.proposals import Proposals, Proposer
 from .search.snapshot import EvalRequest, Snapshot
-from .settings import FIXED, PER_COMMAND, PLACE, Settings, resolve
+from .settings import ENDPOINT, FIXED, PER_COMMAND, PLACE, UNSTORED, Settings, resolve
 from .storage import folders
 from .storage.records import Candidate, Ticket
 from .storage.store import Store
-from .support import text
+from .support import text, threads
 from .support.files import user_path
 
 __all__ = ["Run", "UsageError"]
@@ -44,8 +44,9 @@ class Run:
         self.folder = folders.find(run, user_path(runs_dir))
         self._archive = Archive(Store(self.folder))
         self._store = self._archive.store
-        self._place: dict[str, Any] = {}  # The workers last asked for. The folder does not keep them.
+        self._place: dict[str, Any] = {}  # The workers and the model command, which the folder does not keep.
         self._has_named_files = False
+        self._open_executor: Callable[..., contextlib.AbstractContextManager[Executor]] = open_executor
 
     @classmethod
     def create(cls, runs_dir: str | Path = "runs", queue_only: bool = False, **options: Any) -> Self:
@@ -91,10 +92,8 @@ class Run:
             settings = self._update_settings(options)
             Study(self._archive, settings).recover()
             self._name_files()
-            proposals = Proposals(
-                proposers.create(self._archive, settings) if settings.iterations != 0 else [], settings
-            )
-            with self._executor(gpu, settings) as executor:
+            proposals = Proposals(self._proposers(settings), settings)
+            with contextlib.closing(proposals), self._executor(gpu, settings) as executor:
                 self._archive.prepare_search()
                 self._archive.write_best()  # A kill can leave best.py behind the archive.
                 loop = Loop(self._archive, executor, proposals, settings, started)
@@ -130,8 +129,7 @@ class Run:
         settings = self._update_settings(options | {"iterations": count})
         before = self._store.next_number(Candidate)
         self._name_files()
-        with self._logged():
-            model = llm.Llm(self._archive, settings, evaluated=False)
+        with self._logged(), contextlib.closing(llm.Llm(self._archive, settings, evaluated=False)) as model:
             proposals = Proposals([model], settings)
             while not (why := proposals.supply().limit_reached) or model.pending:
                 if why or not proposals.make_one(worker_is_idle=False):
@@ -170,6 +168,9 @@ class Run:
             ]
             log.warning(f"Prompts will show code from {', '.join(names)}, and no values of tensors.")
 
+    def _proposers(self, settings: Settings) -> list[Proposer]:
+        return proposers.create(self._archive, settings) if settings.iterations != 0 else []
+
     def _confirm(self, candidate: Candidate, settings: Settings) -> Candidate:
         gpu = placing.moved(self._archive.gpu, settings, asked=False)
         with self._executor(gpu, replace(settings, workers=1)) as executor:
@@ -183,8 +184,9 @@ class Run:
     def _resolve(self, options: Mapping[str, Any]) -> Settings:
         """The settings for this command."""
         kept, given = self._store.get("settings"), _given(options)
-        placed = given if given.keys() & PLACE else self._place | given
-        settings = resolve(kept, self._store.get("chosen", []), placed)
+        replaced = [*PLACE] * bool(given.keys() & PLACE) + ["model_command"] * bool(given.keys() & ENDPOINT)
+        remembered = {key: value for key, value in self._place.items() if key not in replaced}
+        settings = resolve(kept, self._store.get("chosen", []), remembered | given)
         proposers.check(settings)
         if settings.task != kept["task"] and creation.find_task(settings) == self._archive.problem:
             settings = replace(settings, task=kept["task"])  # The same task, by another path.
@@ -200,7 +202,7 @@ class Run:
         """Resolve the settings for this command, and keep them in the run for the next."""
         settings, given = self._resolve(options), _given(options)
         now = settings.to_json()
-        self._place = {key: now[key] for key in PLACE if now[key]}
+        self._place = {key: value for key in UNSTORED if (value := getattr(settings, key))}
         with self._store.transaction():
             kept, chosen = self._store.get("settings"), self._store.get("chosen", [])
             self._store.put("settings", now | {key: kept.get(key) for key in FIXED} | dict.fromkeys(PLACE))
@@ -213,9 +215,8 @@ class Run:
     def _executor(self, gpu: str, settings: Settings) -> Iterator[Executor]:
         problem, last = self._archive.problem, self._archive.machine
         attachments.restore(problem, self.folder)
-        with open_executor(
-            problem, gpu, settings, [self.folder.resolve()], last.uuid if last else None
-        ) as executor:
+        hidden, primary = [self.folder.resolve()], last.uuid if last else None
+        with self._open_executor(problem, gpu, settings, hidden, primary) as executor:
             self._archive.move_to(executor.machine, executor.brief)
             log.info(text.machine_line(executor.machine, executor.brief))
             for warning in text.machine_warnings(executor.machine):
@@ -226,6 +227,8 @@ class Run:
     def _logged(self) -> Iterator[None]:
         handler, level = _LogFile(self.folder / "run.log", encoding="utf-8", errors="replace"), log.level
         handler.setFormatter(text.PlainFormatter("%(asctime)s %(message)s"))
+        scope = threads.scope.get()
+        handler.addFilter(lambda _: threads.scope.get() is scope)  # A suite's other runs log meanwhile.
         log.addHandler(handler)
         log.setLevel(logging.DEBUG)
         try:

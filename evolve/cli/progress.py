@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from ..proposers.agent import spending
 from ..search.archive import Archive
 from ..search.snapshot import Snapshot
-from ..storage import reading
+from ..storage import reading, stored
 from ..storage.records import FAILURES
 from ..support.text import best_line, microseconds, plain
 from . import interrupts, terminal
@@ -18,14 +18,15 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.live import Live
 
+    from ..suite.allocation import State
+    from ..suite.member import Task
+
 PANEL_SECONDS, LINE_SECONDS = 0.5, 15.0
 
 
-class Progress:
-    def __init__(self, archive: Archive) -> None:
-        self.archive, self.shown, self.before = archive, 0.0, reading.count_screenings(archive.store)
-        self.live: Live | None = None
-        self.state = Snapshot(0)  # The latest.
+class Display:
+    live: Live | None = None
+    shown = 0.0
 
     def __enter__(self) -> Self:
         if sys.stdout.isatty():
@@ -41,16 +42,32 @@ class Progress:
         if self.live:
             self.live.stop()
 
+    def is_due(self, elapsed: float) -> bool:
+        """A log gets ever fewer lines, so that a night's run stays readable."""
+        pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(elapsed / 10, 300))
+        if is_due := elapsed >= self.shown + pause:
+            self.shown = elapsed
+        return is_due
+
+    def show(self, rows: dict[str, str], share: float) -> None:
+        if self.live:
+            self.live.update(_panel(rows, share), refresh=True)
+        else:
+            terminal.say(" | ".join(f"{name} {text}" for name, text in rows.items() if text))
+
+
+class Progress(Display):
+    def __init__(self, archive: Archive) -> None:
+        self.archive, self.before = archive, reading.count_screenings(archive.store)
+        self.state = Snapshot(0)  # The latest.
+
     def update(self, state: Snapshot) -> None:
         interrupts.checkpoint()
         self.state = state
-        # A log gets ever fewer lines, so that a night's run stays readable.
-        pause = PANEL_SECONDS if self.live else max(LINE_SECONDS, min(state.elapsed / 10, 300))
-        if state.elapsed < self.shown + pause:
+        if not self.is_due(state.elapsed):
             return
-        self.shown = state.elapsed
         done = reading.count_screenings(self.archive.store) - self.before
-        used = _clock(state.elapsed) + (f" of {_clock(state.budget)}" if state.budget < math.inf else "")
+        used = _used(state.elapsed, state.budget)
         if 0 < state.supply.allowed < math.inf:
             used += f", {state.supply.made} of {state.supply.allowed} proposals"
         rows = {
@@ -59,12 +76,26 @@ class Progress:
             "evaluated": f"{done}, {60 * done / state.elapsed:.0f} a minute",
             "failed": _failures(self.archive),
             "spent": spent_line(self.archive),
+            "gains": _gains(self.archive) if self.live else "",
         }
-        if self.live:
-            share = max(state.elapsed / state.budget, state.supply.made / max(state.supply.allowed, 1))
-            self.live.update(_panel(rows | {"gains": _gains(self.archive)}, share), refresh=True)
-        else:
-            terminal.say(" | ".join(f"{name} {text}" for name, text in rows.items() if text))
+        self.show(rows, max(state.elapsed / state.budget, state.supply.made / max(state.supply.allowed, 1)))
+
+
+class SuiteProgress(Display):
+    def update(self, state: State, tasks: Sequence[Task]) -> None:
+        interrupts.checkpoint()
+        if not self.is_due(state.elapsed):
+            return
+        bests = {task.name: task.standing.best for task in tasks}
+        running = (f"{each.task.name} ({bests[each.task.name] or 'no result yet'})" for each in state.running)
+        done = len(tasks) - len(state.waiting) - len(state.running)
+        rows = {
+            "budget": _used(state.elapsed, state.budget),
+            "tasks": f"{sum(map(bool, bests.values()))} of {len(tasks)} have a result, {done} finished",
+            "running": ("\n" if self.live else ", ").join(running),
+            "spent": _spent([task.standing.spent for task in tasks]),
+        }
+        self.show(rows, max(state.elapsed / state.budget, done / max(len(tasks), 1)))
 
 
 def _panel(rows: dict[str, str], share: float) -> RenderableType:
@@ -98,16 +129,22 @@ def _failures(archive: Archive) -> str:
 
 
 def spent_line(archive: Archive) -> str:
-    spent = spending(archive)
-    cost = (
-        "" if spent.cost is None else f", ${spent.cost:.2f}" if spent.cost >= 0.1 else f", ${spent.cost:.4f}"
-    )
-    return f"{spent.tokens:,} tokens{cost}" if spent.replies else ""
+    return _spent([reading.spending(archive.store)])
+
+
+def _spent(runs: Sequence[stored.Spending]) -> str:
+    costs = [each.cost for each in runs if each.cost is not None]
+    cost = f", ${sum(costs):.{2 if sum(costs) >= 0.1 else 4}f}" if costs else ""
+    return f"{sum(each.tokens for each in runs):,} tokens{cost}" if any(each.replies for each in runs) else ""
 
 
 def _gains(archive: Archive) -> str:
     gains = reading.latest_promotions(archive.store, 3)
     return "\n".join(f"{microseconds(archive.time_at_home(gain))}  {gain.caption}" for gain in gains)
+
+
+def _used(elapsed: float, budget: float) -> str:
+    return _clock(elapsed) + (f" of {_clock(budget)}" if budget < math.inf else "")
 
 
 def _clock(seconds: float) -> str:

@@ -34,14 +34,21 @@ Sass = Annotated[bool, Option("--sass", help="Print the SASS of the --id, or of 
 Against = Annotated[str | None, Option("--against", metavar="ID", help="This candidate, not the parent.")]
 
 
-def list_runs(as_json: AsJson = False, runs_dir: RunsDir = RUNS) -> None:
-    """List the runs, the latest last.
+def list_runs(as_csv: AsCsv = False, as_json: AsJson = False, runs_dir: RunsDir = RUNS) -> None:
+    """List the runs, the latest last, with the geometric mean of their speed-ups.
 
-    Example: evolve list
+    Example: evolve list --csv
     """
-    from . import tables
+    from . import listing
 
-    tables.runs(runs_dir, as_json)
+    _at_most_one({"--csv": as_csv, "--json": as_json})
+    runs = listing.of_folder(runs_dir)
+    if as_json or as_csv:
+        (terminal.say_json if as_json else listing.as_csv)(runs)
+    elif runs:
+        listing.as_table(runs)
+    else:
+        terminal.say(f"There is no run in {runs_dir}. Start one with `evolve run`, or give --runs-dir.")
 
 
 def show(

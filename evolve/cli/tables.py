@@ -1,21 +1,17 @@
-"""The runs, and one run's candidates: as a table, as CSV and as JSON."""
+"""One run's candidates: as a table, as CSV and as JSON."""
 
-import contextlib
 import json
-import sqlite3
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import get_args
 
-from ..evaluator.protocol import Json, Status, UsageError
+from ..evaluator.protocol import Status, UsageError
 from ..report.standings import Standings, caption
 from ..search.archive import Archive
-from ..storage import folders, reading
+from ..storage import reading
 from ..storage.records import FAILURES, Candidate
 from ..storage.store import Store
-from ..support.text import machine_line, microseconds, other_baselines, tf32_is_faster
+from ..support.text import machine_line, microseconds, other_baselines
 from . import layout, terminal
 from .documents import run_json
 
@@ -127,58 +123,3 @@ def as_csv(archive: Archive, choice: Choice) -> None:
         knobs = json.dumps(candidate.knobs, ensure_ascii=False)
         rows.append([*place, *(getattr(candidate, field) for field in fields), knobs])
     layout.say_csv(rows)
-
-
-def runs(runs_dir: Path, as_json: bool) -> None:
-    found = [_summary(folder) for folder in folders.runs(runs_dir)]
-    if as_json:
-        terminal.say_json(found)
-    elif not found:
-        terminal.say(f"There is no run in {runs_dir}. Start one with `evolve run`, or give --runs-dir.")
-    else:
-        titles = ["name", "started", "GPU", "candidates", "best", "speed-up", "torch.compile", "task"]
-        rows = [titles, *map(_run_row, found)]
-        if not any(run.get("compiled_us") for run in found):
-            rows = [[*row[:-2], row[-1]] for row in rows]
-        terminal.say(layout.table(rows, right=range(3, len(rows[0]) - 1)))
-
-
-def _summary(folder: Path) -> Json:
-    """One run that cannot be read does not hide the others."""
-    place = {"name": folder.name, "path": str(folder)}
-    try:
-        with contextlib.closing(Store(folder)) as store, reading.snapshot(store):
-            standings = Standings(archive := Archive(store))
-            return place | {
-                "task": standings.task,
-                "gpu": archive.gpu,
-                "made": store.get("made"),
-                "candidates": sum(standings.counts.values()),
-                "unevaluated": standings.unevaluated,
-                "time_us": standings.result.time_us,
-                "speedup": standings.result.speedup,
-                "verdict": standings.result.verdict,
-                "baseline_us": standings.result.baseline_us,
-                "compiled_us": standings.result.compiled_us,
-                "tf32_us": standings.result.tf32_us,
-                "cases": [asdict(case) for case in standings.result.cases],
-                "peak_bytes": standings.result.peak_bytes,
-            }
-    except (UsageError, sqlite3.DatabaseError) as error:
-        return place | {"error": str(error)}
-
-
-def _run_row(run: Json) -> list[str]:
-    if "error" in run:
-        return [run["name"], "", "", "", "", "", "", run["error"]]
-    tf32 = f" (with TF32, the baseline takes {microseconds(run['tf32_us'])})"
-    return [
-        run["name"],
-        time.strftime("%Y-%m-%d %H:%M", time.localtime(run["made"])),
-        run["gpu"],
-        f"{run['candidates']:,}" + (f" ({run['unevaluated']:,} waiting)" if run["unevaluated"] else ""),
-        microseconds(run["time_us"]),
-        f"{run['speedup']:.3f}x" if run["verdict"] == "faster" else (run["verdict"] or "-").replace("_", " "),
-        microseconds(run["compiled_us"]),
-        run["task"] + (tf32 if tf32_is_faster(run["tf32_us"], run["baseline_us"]) else ""),
-    ]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..evaluator.protocol import UsageError
 from ..support.files import explain, user_path
+from . import suites
 from .store import FILE, Store, write_failure
 
 
@@ -49,14 +50,30 @@ def claim(runs_dir: Path, name: str | None, stem: str) -> Path:
 
 
 def runs(runs_dir: Path) -> list[Path]:
-    """Oldest first. One that cannot be opened counts as made when its archive last changed."""
+    """Oldest first."""
+    return sorted((file.parent for file in runs_dir.glob(f"*/{FILE}")), key=_made)
 
-    def made(folder: Path) -> float:
-        with contextlib.suppress(UsageError), contextlib.closing(Store(folder)) as store:
-            return float(store.get("made", 0))
-        return (folder / FILE).stat().st_mtime
 
-    return sorted((file.parent for file in runs_dir.glob(f"*/{FILE}")), key=made)
+def _made(folder: Path) -> float:
+    """A run that cannot be opened counts as made when its archive last changed."""
+    with contextlib.suppress(UsageError), contextlib.closing(Store(folder)) as store:
+        return float(store.get("made", 0))
+    return (folder / FILE).stat().st_mtime
+
+
+def find_suite(name: str | None, runs_dir: Path) -> Path | None:
+    """The suite of this name or path. With no name, the latest run's suite, or one that is newer still."""
+    if name is not None:
+        for place in (runs_dir / name, user_path(name)):
+            if (place / FILE).is_file() or (place / suites.FILE).is_file():
+                return place if (place / suites.FILE).is_file() else None
+        return None
+    known = suites.suites(runs_dir)
+    latest = runs(runs_dir)[-1:] if known else []
+    for folder, record in reversed(known.items()):
+        if all(record.made > _made(run) or run.name in (m.run for m in record.members) for run in latest):
+            return folder
+    return None
 
 
 def find(run: str | Path | None, runs_dir: Path) -> Path:
@@ -67,6 +84,8 @@ def find(run: str | Path | None, runs_dir: Path) -> Path:
             if (place / FILE).is_file():
                 return place
         for place in places:
+            if (place / suites.FILE).is_file():
+                raise UsageError(f"{place} is a suite. Name one of its runs, which `evolve list` shows.")
             if place.exists():
                 raise UsageError(f"{place} is not a run: it has no {FILE}. `evolve list` shows the runs.")
     known = runs(runs_dir)
