@@ -2,10 +2,12 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import importlib.util
 import site
 import symtable
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,7 +24,20 @@ MAX_BYTES = 8 << 20
 
 def is_own_file(file: str) -> bool:
     path, evaluator = Path(file).resolve(), Path(__file__).resolve().parents[2]
-    return not file.startswith("<frozen") and not any(map(path.is_relative_to, (*LIBRARIES, evaluator)))
+    if file.startswith("<frozen") or any(map(path.is_relative_to, (*LIBRARIES, evaluator))):
+        return False
+    # A library may lie elsewhere on the path: through a .pth file, PYTHONPATH, or `pip install --target`.
+    roots = {Path(entry).resolve() for entry in sys.path}
+    return not any(
+        part.name in _installed_in(part.parent) for part in (path, *path.parents) if part.parent in roots
+    )
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """The files and folders that an installer put there, as its records list them."""
+    records = (each.read_text(errors="replace") for each in folder.glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0].partition("/")[0] for text in records for line in text.splitlines()}
 
 
 def _file_of(module: str) -> str | None:
@@ -52,18 +67,20 @@ def files(modules: Iterable[str], source: str = "") -> dict[str, str]:
     """The user's modules that these, or `source`, import at any depth, by their paths in a package tree."""
     found: dict[str, str] = {}
     waiting, seen = [*modules, *(name for _, name in imports(ast.parse(source), ""))], {""}
-    while waiting:
+    size = 0
+    while waiting and size <= MAX_BYTES:
         if (module := waiting.pop()) in seen or not is_own(module):
             continue
         seen.add(module)
         waiting.append(module.rpartition(".")[0])
         if file := _file_of(module):
             text = found[path_of(module)] = importlib.util.decode_source(Path(file).read_bytes())
+            size += len(text)
             with contextlib.suppress(SyntaxError):  # It is imported only on a path that is never taken.
                 waiting += [name for _, name in imports(ast.parse(text), _package(module))]
     if "submission.py" in found:
         raise UsageError("The judge gives a kernel the name submission.py. Rename your file of that name.")
-    if sum(map(len, found.values())) > MAX_BYTES:
+    if size > MAX_BYTES:
         raise UsageError(
             f"The code that it imports is over {MAX_BYTES >> 20} MiB. Install that package with pip."
         )
