@@ -5,7 +5,6 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..evaluator.formats.function.portable import flatten, flatten_result, table_of, unflatten, with_tensors
 from ..evaluator.formats.kernelbench.models import constructor_arguments
-from .op_guards import Guards, Module, Tensors
+from .op_guards import Guards, Module, Tensors, flags_set_to, is_on_side_stream, matmul_flags
 from .op_runtime import FastOp, load
 
 TOLERANCE = 0.02  # Of an element plus the standard deviation, as in the judge's check on varied weights.
@@ -33,9 +32,9 @@ class ExactGuards(Guards):
             return reason
         if not tensors[0].is_cuda:
             return None
-        if torch.cuda.current_stream() != torch.cuda.default_stream():  # This is also so during a capture.
+        if is_on_side_stream():
             return "the call is on a side stream, or is being captured in a CUDA graph"
-        flags = _flags()
+        flags = matmul_flags()
         is_alike = flags and [flags[0] != "highest", flags[1]] == self.verified["tf32"]
         return None if is_alike else "PyTorch's TF32 flags differ"
 
@@ -60,7 +59,7 @@ class Solution:
         self, model: Any, verified: dict[str, Any], built: dict[int, torch.Tensor], shared: list[int]
     ) -> None:
         """`built` has the weights of a `Model` from the same random numbers, by their place in a call."""
-        self.model, self.verified, self.flags = model, verified, _flags()
+        self.model, self.verified, self.flags = model, verified, matmul_flags()
         self.names = {index: verified["tensors"][index][0] for index in built}
         self.fixed = {index: tensor for index, tensor in built.items() if index not in shared}
         own = _tensors_of(model)
@@ -73,7 +72,7 @@ class Solution:
     def __call__(self, tensors: Tensors) -> Any:
         for index, (table, name) in self.slots.items():
             table[name] = tensors[index]
-        with torch.no_grad(), _flags_set_to(self.flags):
+        with torch.no_grad(), flags_set_to(self.flags):
             result = self.model(*unflatten(self.verified["tree"], iter(tensors))[0])
             for index, count in self.counts.items():
                 tensors[index].add_(count)
@@ -114,7 +113,7 @@ class Solution:
         """`last` keeps the previous outputs alive, so the same address again means a reused buffer."""
         copies, outputs, expected = [t.clone() for t in tensors], list[torch.Tensor](), list[torch.Tensor]()
         twin = with_tensors(module, {name: copies[index] for index, name in self.names.items()})
-        with _generators_kept(tensors[0].device), _flags_set_to(self.verified["flags"]):
+        with _generators_kept(tensors[0].device), flags_set_to(self.verified["flags"]):
             flatten_result(twin.forward(*unflatten(self.verified["tree"], iter(copies))[0]), expected)
         if flatten_result(self(tensors), outputs) != self.verified["result"]:
             return False
@@ -179,7 +178,12 @@ class ModelOp(FastOp):
 
     def _prepare(self, module: torch.nn.Module, device: torch.device) -> Solution | str:
         """The solution for this module, or why there is none. The caller's state is left as it was."""
-        with torch.inference_mode(False), torch.no_grad(), _generators_kept(device), _flags_set_to(_flags()):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            _generators_kept(device),
+            flags_set_to(matmul_flags()),
+        ):
             try:
                 if solution := self._confirmed(module, device):
                     return solution
@@ -191,7 +195,7 @@ class ModelOp(FastOp):
 
     def _confirmed(self, module: torch.nn.Module, device: torch.device) -> Solution | None:
         """One that follows the module's parameters, or else one for those that it was built with."""
-        verified: dict[str, Any] = {**self.verified, "flags": _flags()}
+        verified: dict[str, Any] = {**self.verified, "flags": matmul_flags()}
         original, inputs = self._build(self.problem.Model, module, device), self._inputs(device)
         weights = [_tensors_of(original)[".".join(path)] for path in verified["weights"]]
         built = {index: tensor.detach() for index, tensor in enumerate(weights, len(inputs))}
@@ -201,9 +205,9 @@ class ModelOp(FastOp):
         ]
         if device not in self.programs:
             program = load(f"{verified['op']}_{device.index or 0}", self.kernel_source)
-            self.programs[device] = program.ModelNew, _flags()
+            self.programs[device] = program.ModelNew, matmul_flags()
         kind, flags = self.programs[device]
-        with _flags_set_to(flags):
+        with flags_set_to(flags):
             if parameters:
                 live = Solution(self._build(kind, module, device), verified, built, state + parameters)
                 with contextlib.suppress(Exception):  # A fault that is not due to the lending recurs below.
@@ -279,28 +283,3 @@ def _is_close(got: torch.Tensor, expected: torch.Tensor) -> bool:
 
 def _generators_kept(device: torch.device) -> Any:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
-
-
-def _flags() -> tuple[str, bool, bool] | None:
-    cudnn = torch.backends.cudnn
-    try:
-        return torch.get_float32_matmul_precision(), cudnn.allow_tf32, cudnn.benchmark
-    except RuntimeError:  # They were set through `fp32_precision`.
-        return None
-
-
-@contextlib.contextmanager
-def _flags_set_to(flags: tuple[str, bool, bool] | None) -> Iterator[None]:
-    """A solution may set these for the whole process, which would change the caller's other results."""
-
-    def change(wanted: tuple[str, bool, bool] | None) -> None:
-        if wanted and wanted != _flags():
-            torch.set_float32_matmul_precision(wanted[0])
-            torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = wanted[1:]
-
-    before = _flags()
-    change(flags)
-    try:
-        yield
-    finally:
-        change(before)

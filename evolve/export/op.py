@@ -3,6 +3,7 @@
 import ast
 import builtins
 import hashlib
+import importlib.util
 import inspect
 import pprint
 import re
@@ -53,10 +54,10 @@ def {name}(module):
 
 
 def render(archive: Archive, candidate: Candidate, path: Path) -> Output:
-    if archive.brief.format == "kernelbench":
-        from . import kernelbench_op  # It builds on this file.
-
-        return kernelbench_op.render(archive, candidate)
+    """A function's op is made here. Another format has one if this folder has its FORMAT_op.py."""
+    if importlib.util.find_spec(own := f"{__package__}.{archive.brief.format}_op"):
+        output: Output = importlib.import_module(own).render(archive, candidate)
+        return output
     if archive.brief.format != "function":
         raise UsageError(
             f"{archive.brief.name} is not a function or a module of your own, so it has no op. "

@@ -1,5 +1,6 @@
 """Whether a call is one that a kernel was verified for. An exported op holds a copy of this file."""
 
+import contextlib
 import importlib
 import math
 import types
@@ -180,3 +181,33 @@ def _is_as(module: str, names: list[str], expected: str) -> bool:
         return digest(source_of(module), names) == expected
     except (ImportError, OSError, SyntaxError):
         return False
+
+
+def is_on_side_stream() -> bool:
+    """This is also so during a capture."""
+    return bool(torch.cuda.current_stream() != torch.cuda.default_stream())
+
+
+def matmul_flags() -> tuple[str, bool, bool] | None:
+    cudnn = torch.backends.cudnn
+    try:
+        return torch.get_float32_matmul_precision(), cudnn.allow_tf32, cudnn.benchmark
+    except RuntimeError:  # They were set through `fp32_precision`.
+        return None
+
+
+@contextlib.contextmanager
+def flags_set_to(flags: tuple[str, bool, bool] | None) -> Iterator[None]:
+    """A solution may set these for the whole process, which would change the caller's other results."""
+
+    def change(wanted: tuple[str, bool, bool] | None) -> None:
+        if wanted and wanted != matmul_flags():
+            torch.set_float32_matmul_precision(wanted[0])
+            torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = wanted[1:]
+
+    before = matmul_flags()
+    change(flags)
+    try:
+        yield
+    finally:
+        change(before)
