@@ -52,6 +52,10 @@ class Format(ABC):
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         """The programs that a search starts from, by the name that each is shown under."""
 
+    def program(self, problem: Problem, path: Path, text: str) -> str:
+        """The program in a user's file, which may be in a form of the format's own. Raises `UsageError`."""
+        return text
+
     def try_out(self, problem: Problem, gpu: str) -> None:  # noqa: B027 - most formats leave it to the judge
         """Raise `UsageError` for a fault that shows before a run is made. This may run the task's code."""
 

@@ -14,7 +14,11 @@ from .options import TARGET, TIMEOUT, AsJson
 
 File = Annotated[
     Path,
-    Argument(metavar="FILE", parser=user_path, help="A Python file that defines the task's entry point."),
+    Argument(
+        metavar="FILE",
+        parser=user_path,
+        help="A Python file with the task's entry point, or a solution file.",
+    ),
 ]
 Against = Annotated[
     Path | None,
@@ -38,6 +42,7 @@ def check(
 
     Example: evolve check mine.py --task vectorsum --against submission.py
     """
+    from ..evaluator import formats
     from ..executors.local import Local
     from ..search.creation import find_card, find_task, read_program
     from ..settings import Settings
@@ -45,15 +50,18 @@ def check(
     settings = Settings().with_(options.gather(given))
     task = find_task(settings)
     job = Job(
-        read_program(file, "file"),
+        read_program(file, "file", task),
         "compare",
-        rival=read_program(against, "file") if against else None,
+        rival=read_program(against, "file", task) if against else None,
         timeout=settings.timeout,
         allow_input_writes=settings.allow_input_writes,
         submission_rules=settings.submission_rules,
         with_compiled=settings.compile is not False,
     )
-    with Local(task, find_card(settings.gpu)) as executor:
+    card = find_card(settings.gpu)
+    formats.require(task)
+    formats.get(task.format).try_out(task, card.short_name)
+    with Local(task, card) as executor:
         for warning in machine_warnings(executor.machine):
             terminal.remark(warning)
         result = executor.submit(job).result()

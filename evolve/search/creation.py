@@ -27,7 +27,7 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
     problem = find_task(settings, **objects)
     if settings.name is not None:
         folders.check_name(runs_dir, settings.name)
-    seeds = [(path.name, read_program(path, "seed file")) for path in map(Path, settings.seed_file)]
+    seeds = [(path.name, read_program(path, "seed file", problem)) for path in map(Path, settings.seed_file)]
     if queue_only and settings.gpu != "auto":
         _warn_if_unknown(gpu := settings.gpu)
     else:
@@ -84,12 +84,12 @@ def _warn_if_unknown(gpu: str) -> None:
     )
 
 
-def read_program(path: Path, what: str) -> str:
+def read_program(path: Path, what: str, problem: Problem) -> str:
     if not (source := program.read(path, what)).strip():
         raise UsageError(
             f"The {what} {path} is empty. It has to define custom_kernel(data), ModelNew, or your function."
         )
-    return source
+    return formats.get(problem.format).program(problem, path, source)
 
 
 def find_task(settings: Settings, **objects: Any) -> Problem:
