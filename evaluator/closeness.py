@@ -81,10 +81,10 @@ def difference(
     return (
         f"{wrong:,} of {expected.numel():,} elements differ {tolerance}; "
         f"the first, at {index}, is {first[1]:{digits}} and should be {first[2]:{digits}}"
-    ) + _pattern(output, expected, dict(marked))
+    ) + pattern(output, expected, dict(marked))
 
 
-def _pattern(output: torch.Tensor, expected: torch.Tensor, marked: dict[int, torch.Tensor]) -> str:
+def pattern(output: torch.Tensor, expected: torch.Tensor, marked: dict[int, torch.Tensor]) -> str:
     """`marked` has, for each piece with errors, which of its elements are wrong."""
     if not marked:
         return ""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..task import Task
 
 # Each is a module here that defines `FORMAT`. The first to recognise a task reads it.
-NAMES = ("built_in", "function", "layer", "kernelbench", "gpu_mode")
+NAMES = ("built_in", "function", "layer", "kernelbench", "sol_execbench", "gpu_mode")
 
 
 def get(name: str) -> Format:

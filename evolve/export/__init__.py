@@ -11,7 +11,7 @@ from ..storage.records import Candidate
 from .output import Output, warnings, write_output
 
 # Each is a module here, whose `render` returns an `Output`, or raises `UsageError` if a kernel does not fit.
-FORMS = ("submission", "kernelbench", "op", "plain")
+FORMS = ("submission", "kernelbench", "solution", "op", "plain")
 
 
 @dataclass(frozen=True)

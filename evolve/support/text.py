@@ -3,6 +3,7 @@
 import logging
 import re
 
+from ..evaluator import formats
 from ..evaluator.protocol import Brief, Machine, Result
 
 # Control codes other than tab and newline, bidirectional overrides, and a file name's undecodable bytes.
@@ -87,9 +88,10 @@ def machine_warnings(machine: Machine) -> list[str]:
     return lacks + [f"Warning: {warning}." for warning in machine.warnings]
 
 
-def usual_file(brief: Brief) -> str:
+def usual_file(brief: Brief, form: str | None = None) -> str:
     """Where an export goes if the user names no file."""
-    return f"fast_{brief.name}.py" if brief.entry_point else "submission.py"
+    suffix = "json" if (form or formats.get(brief.format).default_export(brief)) == "solution" else "py"
+    return f"fast_{brief.name}.{suffix}" if brief.entry_point else "submission.py"
 
 
 def peak_memory(result: Result) -> list[str]:
