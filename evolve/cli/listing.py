@@ -1,6 +1,7 @@
 """The runs of a folder, with the geometric mean of their speed-ups: as a table, as CSV and as JSON."""
 
 import contextlib
+import shlex
 import sqlite3
 import time
 from collections import Counter
@@ -13,12 +14,12 @@ from ..report.standings import Standings
 from ..search.archive import Archive
 from ..storage import folders, reading, suites
 from ..storage.store import Store
-from ..storage.suites import Member
+from ..storage.suites import Record
 from ..support.text import microseconds, tf32_is_faster
 from . import layout, terminal
 
 FIGURES = ("time_us", "baseline_us", "compiled_us", "tf32_us", "verdict", "speedup")
-NO_RUN: Json = dict.fromkeys(("path", "task", "gpu", "made", "peak_bytes", *FIGURES)) | {
+NO_RUN: Json = dict.fromkeys(("name", "path", "task", "gpu", "made", "peak_bytes", *FIGURES)) | {
     "candidates": 0,
     "unevaluated": 0,
     "cases": [],
@@ -27,24 +28,24 @@ NO_RUN: Json = dict.fromkeys(("path", "task", "gpu", "made", "peak_bytes", *FIGU
 
 def of_folder(runs_dir: Path) -> list[Json]:
     """Every run, and after them each task of a suite that has none."""
-    members = [member for record in suites.suites(runs_dir).values() for member in record.members]
-    return _summaries(folders.runs(runs_dir), members)
+    return _summaries(folders.runs(runs_dir), suites.suites(runs_dir))
 
 
-def of_suite(runs_dir: Path, members: list[Member]) -> list[Json]:
-    return _summaries([runs_dir / member.run for member in members if member.run], members)
+def of_suite(folder: Path, record: Record) -> list[Json]:
+    runs = (suites.run_of(folder, member) for member in record.members)
+    return _summaries([run for run in runs if run], {folder: record})
 
 
-def _summaries(runs: list[Path], members: list[Member]) -> list[Json]:
-    errors = {member.run: member.error for member in members if member.error}
-    found = [_summary(folder) for folder in runs]
-    for run in found:
-        if not run["time_us"] and run["name"] in errors:
-            run.setdefault("error", errors[run["name"]])
-    for member in (member for member in members if not member.run):
-        error = member.error or "Its run is not made yet. `evolve resume` makes it."
-        found.append({"name": Path(member.task).name} | NO_RUN | {"task": member.task, "error": error})
-    return found
+def _summaries(runs: list[Path], records: dict[Path, Record]) -> list[Json]:
+    found, missing = {folder.name: _summary(folder) for folder in runs}, []
+    for suite, record in records.items():
+        for member in record.members:
+            if not suites.run_of(suite, member):
+                error = member.error or f"It has no run. `evolve resume {shlex.quote(str(suite))}` makes one."
+                missing.append(NO_RUN | {"name": Path(member.task).name, "task": member.task, "error": error})
+            elif member.error and (run := found.get(str(member.run))) and not run["time_us"]:
+                run.setdefault("error", member.error)
+    return [*found.values(), *missing]
 
 
 def _summary(folder: Path) -> Json:

@@ -44,13 +44,12 @@ def _search(suite: Suite, options: dict[str, Any], started: float, is_resumed: b
 
 def _finish(suite: Suite, as_json: bool, has_searched: bool) -> None:
     """The exit status is the highest of any task."""
-    members = suite.record.members
-    runs = listing.of_suite(suite.folder.parent, members)
+    runs = listing.of_suite(suite.folder, suite.record)
     if as_json:
         terminal.say_json(runs)
     elif has_searched:
         listing.as_table(runs)
-    if failed := [member for member in members if member.error]:
+    if failed := [member for member in suite.record.members if member.error]:
         terminal.fail("\n".join(f"{member.task}: {member.error}" for member in failed))
     if has_searched and not all(run["time_us"] for run in runs):
         raise Exit(1)

@@ -63,6 +63,10 @@ def save(folder: Path, record: Record) -> None:
         ) from None
 
 
+def run_of(folder: Path, member: Member) -> Path | None:
+    return run if member.run and (run := folder.parent / member.run).exists() else None
+
+
 def suites(runs_dir: Path) -> dict[Path, Record]:
     """Those that can be read, oldest first."""
     found = {}

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from .. import proposers
 from ..evaluator.protocol import Json, UsageError
 from ..executors import placing, sharing
@@ -28,13 +30,14 @@ from .limits import Limits
 from .loop import Loop, Watch
 from .member import Task, give_up
 
-SAVE_SECONDS = 1.0  # So much of the budget can go uncounted at a kill.
+SAVE_SECONDS = 1.0
 log = logging.getLogger("evolve")
 
 
 class Suite:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.record = folder, suites.load(folder)
+        self.folder = folder.resolve() if folder.name in ("", "..") or folder.is_symlink() else folder
+        self.record = suites.load(folder)
         self._saved = self._started = time.monotonic()
 
     @classmethod
@@ -117,9 +120,10 @@ class Suite:
                     self.record.members[index] = Member(member.task)
 
     def _count_time(self) -> float:
+        """The file is charged ahead until its next save, so that a kill never adds to the budget."""
         self.record.used = (now := time.monotonic()) - self._started
         if now > self._saved + SAVE_SECONDS:
-            suites.save(self.folder, self.record)
+            suites.save(self.folder, replace(self.record, used=self.record.used + SAVE_SECONDS))
             self._saved = now
         return self.record.used
 
@@ -158,7 +162,7 @@ class Suite:
         members = self.record.members
         for index, member in enumerate(members):
             member.error = None
-            if not (member.run and (self.folder.parent / member.run).exists()):
+            if not suites.run_of(self.folder, member):
                 members[index] = member = Member(member.task)
                 try:
                     if has_time():

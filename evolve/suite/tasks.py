@@ -86,7 +86,8 @@ def _entries(folder: Target) -> list[Target]:
         )
     if others:
         more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
-        log.info(f"Not tasks, so left out of {folder.path}: {', '.join(p.name for p in others[:5])}{more}.")
+        names = ", ".join(path.name for path in others[:5])
+        log.warning(f"Not tasks, so left out of {folder.path}: {names}{more}.")
     return tasks
 
 
