@@ -27,10 +27,8 @@ def optimize(
     option of a run, such as `backward=True` or `budget="5m"`. The replacement is also written to `op.py`
     in the run's folder. If nothing beats the original, it says so and returns the original.
     """
-    import torch
-
     from .evaluator.closeness import tensors
-    from .evaluator.formats.function import loading
+    from .evaluator.formats.function import embedding, loading
     from .export.op_runtime import load
 
     if isinstance(target, str) and ":" not in target:
@@ -51,7 +49,7 @@ def optimize(
     for note in written.notes:
         log.info(note)
     replacement = getattr(load(f"evolve_op_{written.candidate.id}", path.read_text(encoding="utf-8")), name)
-    return replacement(original) if isinstance(original, torch.nn.Module) else replacement
+    return replacement(original) if embedding.is_module(original) else replacement
 
 
 def _no_gain(run: Run) -> str | None:

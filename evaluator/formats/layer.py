@@ -1,4 +1,4 @@
-"""A layer of a user's model, as `evolve profile` saves it: a folder with a function's task and its weights."""
+"""A model's layer, as `evolve profile` saves it: a folder with a function's task and its weights."""
 
 import json
 import os

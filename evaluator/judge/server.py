@@ -18,6 +18,7 @@ from ..ipc import heap
 from ..ipc.channel import Channel
 from ..protocol import Job, Json, Problem, UsageError
 from ..sandbox.forkserver import ForkServer
+from ..sandbox.preloading import preload
 from ..worker import compilers, process
 from . import reasons
 from .evaluation import Judge
@@ -36,7 +37,12 @@ def start(channel: Channel) -> Judge:
         raise UsageError(
             f"torch {torch.__version__} cannot use the {card.name}. Install a CUDA build of torch."
         )
-    warm_up = warm_up_for_gpu if card != CPU else lambda: None
+
+    def warm_up() -> None:
+        if card != CPU:
+            warm_up_for_gpu()
+        preload(setup["problem"]["spec"].get("libraries", ()), card != CPU)
+
     forks = ForkServer(process.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
     threading.Thread(target=_end_with_the_client, args=[channel], daemon=True).start()
     torch.set_num_threads(1)  # Idle threads would spin on the cores that a candidate is timed on.

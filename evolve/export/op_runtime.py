@@ -10,10 +10,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import ANY
 
 import torch
 
 from ..evaluator.formats.function.portable import (
+    UNREAD,
     flatten,
     flatten_result,
     methods_digest,
@@ -36,6 +38,7 @@ class FastOp:
     def __init__(
         self, verified: dict[str, Any], kernel_source: str, original: Callable[..., Any] | None
     ) -> None:
+        verified = verified | {"module": _with_wildcards(verified["module"])}
         self.verified, self.kernel_source, self.original = verified, kernel_source, original
         self.guards, self.kernels, self.lock = Guards(verified), dict[torch.device, Any](), threading.Lock()
         self.modules = weakref.WeakValueDictionary[int, torch.nn.Module]()
@@ -50,6 +53,11 @@ class FastOp:
         self.op, self.backward_op = self._register()
 
     def call(self, module: Module, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.attempt(module, handle, args, kwargs)
+        return self._original(module)(*args, **kwargs) if result is None else result
+
+    def attempt(self, module: Module, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The kernel's result, or None where the original has to run."""
         is_compiling = torch.compiler.is_compiling()
         key = None if is_compiling else self.guards.key(module, args, kwargs)
         if key and (shortcut := self.shortcuts.get(key)):
@@ -61,7 +69,7 @@ class FastOp:
         tensors: list[torch.Tensor] = []
         bound, reason = self._gather(module, args, kwargs, tensors)
         if reason or (reason := self._why_not(module, tensors, is_compiling)):
-            return self._original(module)(*args, **kwargs)
+            return None
         needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if (
             is_compiling
@@ -69,7 +77,7 @@ class FastOp:
             or (needs_grad and not self._has_gradients(tensors))
         ):
             if needs_grad and self.verified["written"]:  # An op that mutates cannot have a gradient.
-                return self._original(module)(*args, **kwargs)
+                return None
             result = self.op(*tensors) if module is None else self.op(*tensors, handle)
             return unflatten(
                 self.verified["result"], iter([result] if self.verified["outputs"] == 1 else result)
@@ -326,6 +334,13 @@ class FastOp:
             return self.explain(module, args, kwargs) is None
 
         return {"why_original": why_original, "uses_kernel": uses_kernel, "op": self.op}
+
+
+def _with_wildcards(described: Any) -> Any:
+    """A kernel that was verified without an attribute is right whatever its value."""
+    if isinstance(described, tuple):
+        return tuple(map(_with_wildcards, described))
+    return ANY if described == UNREAD else described
 
 
 def _follow(value: Any, path: Sequence[str]) -> Any:

@@ -11,7 +11,7 @@ class FunctionFormat(Format):
     accepts = "a function or a Module as MODULE:NAME"
     task = f"{__name__}.task:Function"
     entry_point = "the original's name"
-    options = ("args", "dim", "backward", "examples", "code")
+    options: tuple[str, ...] = ("args", "dim", "backward", "examples", "code")
 
     def recognises(self, target: Target) -> bool:
         is_named = not target.exists and bool(re.search(r".:[^\W\d]\w*+\s*+$", target.text))

@@ -1,5 +1,6 @@
 """From a function or a Module, and a description of its arguments, to a `Problem`."""
 
+import ast
 import hashlib
 import importlib
 import json
@@ -18,15 +19,14 @@ MAX_EXCERPT = 30_000  # Characters of one file's definitions, in a prompt.
 
 def capture(task: Any, options: Mapping[str, Any]) -> Problem:
     target, name, home = loading.find(task)
-    is_module = isinstance(target, torch.nn.Module)
-    signature = Signature(target.forward if is_module else target, name)
+    signature = Signature(target.forward if isinstance(target, torch.nn.Module) else target, name)
     spec: Json = {
         "name": name,
         "backward": bool(options.get("backward")),
         "compile": options.get("compile", True),
     }
     spec |= signature.to_spec()
-    if is_module:  # First, since it refuses a module that cannot be copied.
+    if embedding.is_module(target):  # First, since it refuses a module that cannot be copied.
         held, weights, definitions = modules.to_spec(target)
         spec |= held
         imported = [(each.__module__, each.__name__) for each in definitions if embedding.is_importable(each)]
@@ -98,11 +98,13 @@ def _code(imported: list[tuple[str, str]], source: str) -> tuple[Json, dict[str,
         for name in names
     ]
     for module, global_name, value in values:
-        if isinstance(value, torch.nn.Module) or (isinstance(value, torch.Tensor) and value.requires_grad):
+        if embedding.is_module(value) or (isinstance(value, torch.Tensor) and value.requires_grad):
             raise UsageError(
                 f"The code uses the weights in {module}.{global_name}, which a run would not see change. "
                 "Pass them as arguments, or make the code a Module that holds them."
             )
+    homes = {module for module, _ in imported}
+    homes |= {path.rpartition(".")[0] for _, path in code.imports(ast.parse(source), "")}
     spec = {
         "embedded": name,
         "definitions": {
@@ -110,6 +112,7 @@ def _code(imported: list[tuple[str, str]], source: str) -> tuple[Json, dict[str,
             for module, names in used.items()
         },
         "excerpts": {file: text[:MAX_EXCERPT] for file, text in excerpts.items()},
+        "libraries": sorted(module for module in homes if module and not code.is_own(module)),
         "constants": repr([each for each in values if type(each[2]) in portable.SCALARS]),
     }
     return spec, code.files((module for module, _ in imported), source) | embedded

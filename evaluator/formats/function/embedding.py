@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...protocol import UsageError
 from . import code
-from .portable import SCALARS
+from .portable import BOOKKEEPING, SCALARS
 
 PREFIX = "_original_"  # Of the name of such a module.
 
@@ -32,12 +32,33 @@ def is_importable(value: Any) -> bool:
     )
 
 
+def is_module(value: Any) -> bool:
+    """A function that a decorator has made into a Module, as Hugging Face's do, counts as a function."""
+    return isinstance(value, torch.nn.Module) and not _function_name(value)
+
+
+def _function_name(module: torch.nn.Module) -> str | None:
+    """Such a function has a class of its own, holds nothing, and keeps its name in its file."""
+    kind = type(module)
+    if "<locals>" not in kind.__qualname__ or vars(module).keys() - BOOKKEEPING:
+        return None
+    if module._parameters or module._buffers or module._modules or kind.__module__ == "__main__":
+        return None
+    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    found = (
+        (name, inspect.unwrap(each) if type(each) is FunctionType else each) for name, each in names.items()
+    )
+    return next((name for name, held in found if type(held) is kind), None)  # A patch may have wrapped it.
+
+
 def import_path(value: Any) -> tuple[str, str] | None:
     """A module that holds it, and its name there. A decorator or `partial` can hide both."""
     if is_importable(value):
         return value.__module__, value.__name__
     if not callable(value):
         return None
+    if isinstance(value, torch.nn.Module) and (name := _function_name(value)):
+        return type(value).__module__, name
     for home in (torch, torch.nn.functional):
         if getattr(home, name := getattr(value, "__name__", ""), None) is value:
             return home.__name__, name
@@ -82,7 +103,12 @@ def embed(roots: Mapping[str, Any]) -> str:
         elif isinstance(value, type) or (_functions(value) and hasattr(value, "__name__")):
             source = _source(value)
             for other, held in _globals(value, source, scopes.get(value.__module__, {})):
-                add(other, held)
+                try:
+                    add(other, held)
+                except UsageError:
+                    if other in code.global_names(_without_constructor(source)):
+                        raise
+                    del seen[other]  # A module is rebuilt from its attributes, so this is never needed.
             body.append(source + f"\n{name} = {value.__name__}\n" * (name != value.__name__))
         else:
             raise UsageError(
@@ -93,6 +119,14 @@ def embed(roots: Mapping[str, Any]) -> str:
     for name, root in roots.items():
         add(name, root)
     return "\n\n".join(["\n".join(sorted(imports)) + "\n", *body])
+
+
+def _without_constructor(source: str) -> str:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == "__init__":
+            node.body = [ast.Pass()]
+    return ast.unparse(tree)
 
 
 def is_literal(value: Any) -> bool:

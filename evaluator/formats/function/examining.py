@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,6 +72,16 @@ def behaviour(original: Runner, inputs: Inputs, case: Case) -> Json:
 def _has_only_nan(result: Any) -> bool:
     """In any one of its tensors."""
     return any(is_inexact(each) and each.numel() and each.isnan().all() for each in tensors(result))
+
+
+def ignores_autocast(compute: Callable[[], Any], device: torch.device, dtype: torch.dtype) -> bool:
+    with contextlib.suppress(RuntimeError):
+        plain = compute()
+        with torch.autocast(device.type, dtype):
+            cast = compute()
+        both = zip(tensors(cast), tensors(plain), strict=True)
+        return all(a.dtype == b.dtype and not difference(a, b) for a, b in both)
+    return False
 
 
 def try_out(problem: Problem, gpu: str) -> None:

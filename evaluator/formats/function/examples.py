@@ -25,10 +25,11 @@ def calls(examples: Any, signature: Signature) -> list[Call]:
 
     def is_keywords(value: Any, after: int = 0) -> bool:
         parameters = signature.parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters) and after >= len(parameters) - 1
-        return type(value) is dict and (
-            takes_any or value.keys() <= {each.name for each in parameters[after:]}
-        )
+        if type(value) is not dict:
+            return False
+        named = value.keys() & {each.name for each in parameters[after:]}
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        return named == value.keys() or (takes_any and (bool(named) or after >= len(parameters) - 1))
 
     found: list[tuple[Sequence[Any], Json]] = []
     for example in examples:

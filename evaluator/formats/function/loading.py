@@ -25,7 +25,7 @@ class Original(NamedTuple):
 
 def find(task: Any) -> Original:
     """From `MODULE:NAME`, from `FILE.py:NAME`, or from the object itself."""
-    original = _load(task) if isinstance(task, str) else _identify(task)
+    original = load(task) if isinstance(task, str) else _identify(task)
     target, name, home = original
     if isinstance(target, type):
         raise UsageError(
@@ -43,7 +43,7 @@ def find(task: Any) -> Original:
 
 
 def _identify(target: Any) -> Original:
-    if isinstance(target, torch.nn.Module):
+    if embedding.is_module(target):
         return Original(target, type(target).__name__, None)
     if place := embedding.import_path(target):
         return Original(target, place[1], place[0])
@@ -51,7 +51,8 @@ def _identify(target: Any) -> Original:
     return Original(target, getattr(function, "__name__", "The task"), None)
 
 
-def _load(text: str) -> Original:
+def load(text: str) -> Original:
+    """Whatever `MODULE:NAME` or `FILE.py:NAME` stands for."""
     where, _, name = text.strip().rpartition(":")
     root, module = _module_of(Path(where).expanduser()) if where.endswith(".py") else (Path.cwd(), where)
     if not all(part.isidentifier() for part in module.split(".")):
@@ -70,7 +71,7 @@ def _load(text: str) -> Original:
             found = importlib.import_module(module)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            raise UsageError(f"There is no module {module} in {root} or installed. Check --task.") from None
+            raise UsageError(f"There is no module {module} in {root} or installed. Check the name.") from None
         raise UsageError(f"{module} fails when it is imported: {explain(error)}. Fix that first.") from None
     if where.endswith(".py") and not Path(found.__file__ or "/").samefile(Path(where).expanduser()):
         raise UsageError(f"{where} has the name of another module, {found.__file__}. Rename the file.")

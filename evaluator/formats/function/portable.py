@@ -2,13 +2,15 @@
 
 import ast
 import copy
+import dis
 import enum
 import hashlib
 import importlib.util
 import inspect
 import math
 import textwrap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ Tree = tuple[Any, ...]  # A value with its tensors taken out, as (kind, contents
 Size = int | Sequence[Any]  # A number, or (dimension, factor, offset).
 SCALARS = {type(None): "none", bool: "bool", int: "int", float: "float", str: "str"}
 BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "_is_torch_compile", "_compiled_call_impl"])
+UNREAD = "<not read>"  # Takes the place of an attribute that a module's code was not seen to read.
 
 
 def evaluate(text: str) -> Any:
@@ -95,14 +98,35 @@ def methods_digest(module: torch.nn.Module) -> str:
     """Of the methods of its classes, other than torch's. A notebook can define a class again."""
     classes = dict.fromkeys(base for part in module.modules() for base in type(part).__mro__)
     own = (each for each in classes if each.__module__.partition(".")[0] not in ("torch", "builtins"))
-    digests = []
-    for name, method in (member for each in own for member in sorted(vars(each).items())):
-        if inspect.isfunction(function := getattr(method, "__func__", method)) and not name.startswith("__"):
-            try:
-                digests.append(digest(textwrap.dedent(inspect.getsource(function)), [function.__name__]))
-            except (OSError, SyntaxError):
-                digests.append(function.__code__.co_code.hex())
-    return hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
+    members = (member for each in own for name, member in vars(each).items() if not name.startswith("__"))
+    return functions_digest(getattr(member, "__func__", member) for member in members)
+
+
+def functions_digest(functions: Iterable[Any]) -> str:
+    """Of their source, and of the functions and the constants that they take from their own files."""
+    found, reached = set[tuple[str, str]](), [each for each in functions if inspect.isfunction(each)]
+    for function in map(inspect.unwrap, reached):  # The list grows as it is read.
+        if not inspect.isfunction(function):
+            continue
+        try:
+            text = digest(textwrap.dedent(inspect.getsource(function)), [function.__name__])
+        except (OSError, SyntaxError):
+            text = function.__code__.co_code.hex()
+        found.add((function.__qualname__, text))
+        for name in _global_names(function.__code__):
+            value = function.__globals__.get(name, ...)
+            if type(value) in SCALARS and not name.startswith("__"):
+                found.add((name, repr(value)))
+            elif inspect.isfunction(value) and value.__module__ == function.__module__:
+                reached += [value] * (value not in reached)
+    return hashlib.sha256(repr(sorted(found)).encode()).hexdigest()[:16]
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _global_names(inner)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

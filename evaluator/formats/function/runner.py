@@ -87,19 +87,21 @@ class Runner:
         return None if self.module is None else describe(self.module), flags, torch.get_default_dtype()
 
 
+def copy_of(tensor: torch.Tensor, device: torch.device, poison: bool = False) -> torch.Tensor:
+    """A leaf with the same strides, which `clone` may change. A poisoned copy holds no valid value yet."""
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided([span * bool(tensor.numel())], [1]).to(device, copy=True)
+    if poison:
+        memory.fill_(math.nan if tensor.is_floating_point() else 0)
+    return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+
+
 def _cloned(call: Json, poison: bool = False) -> Json:
-    """The call with its own copy of each tensor. A poisoned copy holds no valid value yet."""
-
-    def clone(tensor: torch.Tensor | None) -> torch.Tensor | None:
-        if tensor is None:
-            return None
-        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        memory = tensor.detach().as_strided([span * bool(tensor.numel())], [1]).clone()
-        if poison:
-            memory.fill_(math.nan if tensor.is_floating_point() else 0)
-        return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
-
-    return {key: list(map(clone, value)) for key, value in call.items()}
+    """The call with its own copy of each tensor."""
+    return {
+        key: [None if each is None else copy_of(each, each.device, poison) for each in value]
+        for key, value in call.items()
+    }
 
 
 def _fill(target: Json, source: Json) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ... import rounding
-from ...closeness import difference, is_inexact, tensors
+from ...closeness import is_inexact, tensors
 from ...protocol import Brief, Json, Problem
 from ...sandbox import builds
 from ...task import Case, Form, Task, label
@@ -173,13 +173,8 @@ class Function(Task):
     def _ignores_autocast(self, dtype: str) -> bool:
         """Whether autocast leaves the original's results as they are, so that a kernel may run under it."""
         data = self.generate(self._spec["timed"][-1], 1)
-        with contextlib.suppress(RuntimeError):
-            plain = in_a_row([self._runner], data["calls"])
-            with torch.autocast(self.device.type, getattr(torch, dtype)):
-                cast = in_a_row([self._runner], data["calls"])
-            both = zip(tensors(cast), tensors(plain), strict=True)
-            return all(a.dtype == b.dtype and not difference(a, b) for a, b in both)
-        return False
+        compute = functools.partial(in_a_row, [self._runner], data["calls"])
+        return examining.ignores_autocast(compute, self.device, getattr(torch, dtype))
 
     def _is_usable(self, case: Case) -> bool:
         try:
