@@ -8,7 +8,20 @@ import typer
 
 from ..evaluator.protocol import UsageError
 from ..support.files import explain
-from . import agents, check, doctor, export, interrupts, new_task, options, search, show, tasks, terminal
+from . import (
+    agents,
+    check,
+    doctor,
+    export,
+    interrupts,
+    new_task,
+    options,
+    profile,
+    search,
+    show,
+    tasks,
+    terminal,
+)
 
 app = typer.Typer(
     help="Evolve GPU kernels, with speed-ups that hold when someone else measures them.",
@@ -23,6 +36,7 @@ COMMANDS: dict[str, options.Command] = {
     "run": search.run,
     "resume": search.resume,
     "check": check.check,
+    "profile": profile.profile,
     "list": show.list_runs,
     "show": show.show,
     "diff": show.diff,
