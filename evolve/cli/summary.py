@@ -41,7 +41,7 @@ def _winner(archive: Archive, leader: Candidate) -> Iterator[str]:
         seed_time = microseconds((seed.score or 0) * (machine.baseline_us or 0))
         yield f"Found by {finders} from {lineage[0].note}. The best seed takes {seed_time}."
     else:
-        yield f"It {'is' if len(lineage) == 1 else 'comes from'} the seed {lineage[0].note}."
+        yield f"It {'is' if len(lineage) == 1 else 'comes from'} a seed: {lineage[0].note}."
     if verdict := no_gain(result, baseline_name):
         yield verdict
     yield from (f"Warning: {warning}." for warning in result.warnings)

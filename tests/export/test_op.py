@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import user_package
-from driving import evolve, saved
+from driving import saved
 from hypothesis import given
 from hypothesis import strategies as st
+from installing import copy_of_the_project, installed
 from user_package import kernel_calls
 
 from evolve.export.op import quoted, runtime
@@ -26,7 +27,8 @@ ONLY_SEEDS = "--gpu", "cpu", "--no-compile", "--iterations", "0", "--json"
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     """The function is verified with its gradients, and the module without."""
-    folder = tmp_path_factory.mktemp("project")
+    folder, copied, venv = map(tmp_path_factory.mktemp, ("project", "copy", "venv"))
+    evolve = installed(copy_of_the_project(copied), venv)
     with contextlib.chdir(folder):
         user_package.write(folder)
         task = "--task", "mypkg.ops:swiglu", "--args", "f32[B,64], f32[B,64]", "--backward"
