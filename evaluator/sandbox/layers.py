@@ -109,7 +109,6 @@ class Confinement:
             TRITON_CACHE_DIR=str(cache / "triton"),
             TORCH_EXTENSIONS_DIR=str(cache / "extensions"),
             TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"),
-            TORCHINDUCTOR_COMPILE_THREADS="1",
             MAX_JOBS="2",
         )
 

@@ -17,7 +17,6 @@ def preload(modules: Sequence[str], on_gpu: bool) -> None:
 
 
 def _import(modules: Sequence[str]) -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # As in a sandbox, but Inductor reads it on import.
     for module in modules:
         with contextlib.suppress(Exception):  # It fails again, and is reported, in a worker.
             importlib.import_module(module)

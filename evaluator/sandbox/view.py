@@ -16,6 +16,9 @@ VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "TORCH_CUDA_ARCH_LIST", "TRITON_LIBCUDA_PATH", "TRITON_PTXAS_PATH"),
     *("OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "EVOLVE_LOCK_DIR"),
 )
+# Inductor reads these as it is imported. Its precompiled header, of 150 MB, would go to a worker's scratch
+# folder, so that each worker would build it again, even for a kernel that is cached.
+INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 
 # Finds this very package, wherever it is, without putting the folder above it in view.
 BOOTSTRAP = """\
@@ -35,7 +38,8 @@ def clean_environment() -> dict[str, str]:
     kept = {name: os.environ[name] for name in VARIABLES if name in os.environ}
     path = os.pathsep.join([kept.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     # torch's ordinary test for a GPU starts the driver, after which no forked child could use it.
-    return kept | {"PATH": path, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    cuda = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    return kept | {"PATH": path} | cuda | INDUCTOR
 
 
 def devices() -> list[Path]:

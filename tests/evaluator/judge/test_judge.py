@@ -157,6 +157,11 @@ def custom_kernel(data):
     assert "PermissionError" in cpu.evaluate(Job(source)).reason and cpu.alive
 
 
+def test_inductor_builds_no_header_that_would_be_lost_with_the_worker(cpu):
+    settings = "config.cpp_cache_precompile_headers, config.compile_threads"
+    assert says(cpu, f"from torch._inductor import config\nword = {settings}") == "(False, 1)"
+
+
 def test_one_program_cannot_spoil_anothers_cache(cpu):
     if any("your files" in gap for gap in cpu.machine.missing):
         pytest.skip("this machine cannot hide files")
