@@ -13,7 +13,7 @@ from .options import RAY, RUNS, RunName, RunsDir
 
 OUTPUT = Option("-o", "--output", metavar="FILE", parser=user_path, help="The file to write.")
 FORMS = (
-    "op, submission, kernelbench or plain, by default as the task suits. Or patch, for all runs of a model."
+    "op, submission, kernelbench, solution or plain, as the task suits. Or patch, for all runs of a model."
 )
 
 
@@ -38,7 +38,7 @@ def export(
         _export_patch(name, runs_dir, output or Path("fast_model.py"))
         return
     run = Run(name, runs_dir)
-    output = output or Path(usual_file(run._archive.brief))
+    output = output or Path(usual_file(run._archive.brief, form))
     written = run.export(output, id, form, **options.gather(given))
     candidate, machine = written.candidate, run._archive.timed_on(written.candidate)
     assert machine

@@ -25,7 +25,8 @@ Group = dict[str, tuple[str | None, str]]
 TARGET: Group = {
     "task": (
         "TASK...",  # Or a second would replace the first, in silence.
-        "Your MODULE:NAME, a name from `evolve tasks`, a GPU MODE folder or a KernelBench file.",
+        "Your MODULE:NAME, a name from `evolve tasks`, a GPU MODE folder, a KernelBench file, or a "
+        "SOL-ExecBench or FlashInfer-Bench definition.",
     ),
     "args": ("ARGS", "The arguments of your function or module, as in 'bf16[B,1536], i64[B]<32000, 1e-6'."),
     "dim": ("SIZES...", "A dimension of --args: a range as B=1..4096, or sizes as B=16,4096."),
