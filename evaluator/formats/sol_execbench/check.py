@@ -25,8 +25,6 @@ def mismatch(
     got: torch.Tensor, wanted: torch.Tensor, bounds: Bounds, noise: Callable[[], float]
 ) -> str | None:
     """`noise` gives the error that rounding alone can cause. It is slow, and so is called only if needed."""
-    if wanted.dtype == torch.float4_e2m1fn_x2:
-        got, wanted = got.view(torch.uint8), wanted.view(torch.uint8)
     if not wanted.numel():
         return None
     tolerance, is_float = bounds.tolerance, wanted.is_floating_point()

@@ -76,6 +76,11 @@ class Operand(Struct):
     def torch_dtype(self) -> str:
         return "float4_e2m1fn_x2" if self.dtype == "float4_e2m1" else self.dtype
 
+    @property
+    def is_index(self) -> bool:
+        """As a rule. Random values of such a tensor are seldom valid."""
+        return self.shape is not None and self.dtype in ("int32", "int64")
+
     def shape_at(self, axes: Mapping[str, int]) -> list[int]:
         return [int(axis) if _is_number(axis) else axes[axis] for axis in self.shape or ()]
 
@@ -176,6 +181,10 @@ def _check_operands(definition: Definition, where: str) -> None:
                 raise fault(where, key, "a Python parameter cannot have this name", "Rename it.")
             if side == "outputs" and name in definition.inputs:
                 raise fault(where, key, "an input has this name too", "Rename one of them.")
+            if side == "outputs" and operand.dtype.startswith("float4"):
+                raise fault(
+                    where, f"{key}.dtype", "torch cannot compare float4", "Return its bytes, as int8."
+                )
             for axis in operand.shape or ():
                 if axis not in definition.axes and not _is_number(axis):
                     raise fault(where, f"{key}.shape", f"there is no axis {axis[:60]!r}", "Add it to `axes`.")

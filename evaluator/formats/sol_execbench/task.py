@@ -12,6 +12,7 @@ import torch
 
 from ... import rounding
 from ...closeness import copied, pairs, tensors
+from ...judge.trial import running
 from ...protocol import Brief, Fault, Json, Problem
 from ...sandbox import builds
 from ...task import ALLOW_TF32, Case, Form, Task, label
@@ -53,7 +54,9 @@ class SolExecBench(Task):
 
     def prepare(self) -> list[str]:
         """Run the reference on each workload, to learn how it can be judged."""
-        self._calls = {label(case): self._observe(case) for case in self._cases}
+        for case in self._cases:
+            with running(self, case):
+                self._calls[label(case)] = self._observe(case)
         warnings = []
         if self._spec.project == FLASHINFER and any(call["has_inf"] for call in self._calls.values()):
             warnings.append(
@@ -159,7 +162,12 @@ class SolExecBench(Task):
             before, generators = copied(inputs), rounding.generator_states()
             result = self._module.run(*inputs)
         except Exception as error:
-            error.add_note(f"This was at the workload on line {workload.line}: {label(case)}.")
+            if names := [
+                name
+                for name, each in self._definition.inputs.items()
+                if each.is_index and workload.inputs[name].type == "random"
+            ]:
+                error.add_note(f"The workload draws {', '.join(names)} at random. Indices have to be stored.")
             raise
         if rounding.generator_states() != generators:
             raise Fault("infra_error", "draws random numbers in its reference, which a kernel cannot match")

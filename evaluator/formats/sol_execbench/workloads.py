@@ -12,7 +12,7 @@ from msgspec import Meta, Struct, field
 from ...protocol import Json, UsageError
 from .. import sources
 from . import documents
-from .definition import DTYPES, Definition, Size, Text
+from .definition import DTYPES, Definition, Operand, Size, Text
 from .documents import fault
 
 MAX_BYTES = 16 << 20
@@ -56,33 +56,34 @@ class Workload(Struct):
 
 def find(path: Path, definition: Definition) -> Path:
     """Beside the definition, or in the `workloads` folder of the trace set that holds it."""
-    places = [path.with_name("workload.jsonl")] * (path.name == "definition.json") + [
-        path.with_suffix(".jsonl")
-    ]
-    if root := trace_set(path):
-        names = f"{path.stem}.jsonl", f"{definition.name}.jsonl"
-        places += sorted(each for each in (root / "workloads").rglob("*.jsonl") if each.name in names)
+    beside = (
+        path.with_name("workload.jsonl") if path.name == "definition.json" else path.with_suffix(".jsonl")
+    )
+    places, usual = [beside], beside
+    if top := next((each for each in path.absolute().parents if each.name == "definitions"), None):
+        names, folder = (f"{path.stem}.jsonl", f"{definition.name}.jsonl"), top.with_name("workloads")
+        places += sorted(each for each in folder.rglob("*.jsonl") if each.name in names)
+        if path.name != "definition.json":
+            usual = folder / beside.absolute().relative_to(top)
     if found := next((each for each in places if os.path.lexists(each)), None):
         return found
-    elsewhere = f", and {root / 'workloads'} has none for it" if root else ""
     raise UsageError(
-        f"{path} has no workloads: there is no {places[0]}{elsewhere}. Write that file, with a line "
-        f"like this for each workload:\n{json.dumps(example(definition))}"
+        f"{path} has no workloads, since there is no {usual}. Write that file, with a line like this for "
+        f"each workload:\n{example(definition, as_trace=usual != beside)}"
     )
 
 
-def trace_set(path: Path) -> Path | None:
-    return next((each.parent for each in path.absolute().parents if each.name == "definitions"), None)
+def example(definition: Definition, as_trace: bool) -> str:
+    def source(name: str, operand: Operand) -> Json:
+        if definition.custom_inputs_entrypoint:
+            return {"type": "custom"}
+        if operand.is_index:
+            return {"type": "safetensors", "path": "indices.safetensors", "tensor_key": name}
+        return {"type": "scalar", "value": 1} if operand.shape is None else {"type": "random"}
 
-
-def example(definition: Definition) -> Json:
-
-    kind = "custom" if definition.custom_inputs_entrypoint else "random"
-    inputs: Json = {
-        name: {"type": "scalar", "value": 1} if each.shape is None and kind == "random" else {"type": kind}
-        for name, each in definition.inputs.items()
-    }
-    return {"uuid": "1", "axes": dict.fromkeys(definition.variables, 16), "inputs": inputs}
+    inputs = {name: source(name, operand) for name, operand in definition.inputs.items()}
+    workload = {"uuid": "1", "axes": dict.fromkeys(definition.variables, 16), "inputs": inputs}
+    return json.dumps({"definition": definition.name, "workload": workload} if as_trace else workload)
 
 
 def read(path: Path, definition: Definition) -> tuple[list[Workload], str]:
@@ -105,7 +106,7 @@ def read(path: Path, definition: Definition) -> tuple[list[Workload], str]:
     if not found:
         raise UsageError(
             f"{path} has no workload for {definition.name}. Add a line like this:\n"
-            f"{json.dumps(example(definition))}"
+            f"{example(definition, as_trace=False)}"
         )
     found.sort(key=lambda each: math.prod(each.axes.get(name, 1) or 1 for name in definition.variables))
     return found, projects.pop()
