@@ -88,14 +88,14 @@ class SuiteProgress(Display):
             return
         bests = {task.name: task.standing.best for task in tasks}
         running = (f"{each.task.name} ({bests[each.task.name] or 'no result yet'})" for each in state.running)
-        done = len(tasks) - len(state.waiting) - len(state.running)
+        results = sum(map(bool, bests.values()))
         rows = {
             "budget": _used(state.elapsed, state.budget),
-            "tasks": f"{sum(map(bool, bests.values()))} of {len(tasks)} have a result, {done} finished",
+            "tasks": f"{results} of {len(tasks)} have a result",
             "running": ("\n" if self.live else ", ").join(running),
             "spent": _spent([task.standing.spent for task in tasks]),
         }
-        self.show(rows, max(state.elapsed / state.budget, done / max(len(tasks), 1)))
+        self.show(rows, state.elapsed / state.budget or results / max(len(tasks), 1))
 
 
 def _panel(rows: dict[str, str], share: float) -> RenderableType:

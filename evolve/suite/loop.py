@@ -113,7 +113,7 @@ class Loop:
             is_late = turn.elapsed > turn.grant.first_result_by and turn.waits_for_seeds
             if is_late and allocation.holds_others_up(state, holding):
                 turn.cut_off()
-            if turn.is_ending or (not holding.task.has_result and turn.waits_for_seeds):
+            if turn.is_ending:
                 continue
             has_had_its_time = turn.elapsed > turn.grant.at_least and allocation.gives_way(state, holding)
             if has_had_its_time or self.limits.is_stale(task):

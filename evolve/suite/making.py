@@ -24,7 +24,7 @@ def make_run(
     """`folder` is the suite's, and `place` has the options that say where the workers are."""
     if not is_original(folder, record):  # Reading a task can run its code, outside the sandbox.
         raise UsageError("Its run was never made, and a copy of a suite reads no task. Use `evolve run`.")
-    aside, options = folder.absolute() / "making", options_for(member.task, record.options)
+    aside, options = folder.resolve() / "making", options_for(member.task, record.options)
     prefix = f"{name}-" if (name := options.pop("name", None)) else ""
     shutil.rmtree(aside, ignore_errors=True)
     try:

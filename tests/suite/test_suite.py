@@ -23,6 +23,7 @@ from benchmarks.system.workers import REFERENCE, write_task
 from evolve import Run
 from evolve.cli import interrupts
 from evolve.evaluator.protocol import Comparison, Result, UsageError
+from evolve.executors.pool import NoWorker
 from evolve.executors.worker import WorkerInfo
 from evolve.storage import suites
 from evolve.suite import allocation, loop, making
@@ -289,6 +290,22 @@ def test_turns_alternate_by_worth_and_no_reply_is_thrown_away(judges, model, mon
     assert [task for task, _ in judges.starts[:4]] == ["b", "a", "b", "a"]
     replies = sum(Run(name)._store.get("spending")[0] for name in "ab")
     assert len(model.requests) - 2 <= replies == sum(proposals().values())
+
+
+def test_once_a_reply_has_outlasted_a_first_turn_the_others_ask_for_none(judges, model, monkeypatch):
+    judges.hangs, model.answer = {"c"}, lambda _: threading.Event().wait(30) or ""
+    command = "run", *folder_of(*"abc"), *model.options, "--budget", "9s", "--concurrency", "1"
+    interrupted(monkeypatch, lambda: len(judges.starts) > 2, *command)
+    assert len(model.requests) <= 1 and listed()["b"]["time_us"]
+
+
+def test_a_cluster_with_no_free_worker_is_no_fault_of_a_task(monkeypatch):
+    def no_worker(*_):
+        raise NoWorker("No worker joined.")
+
+    monkeypatch.setattr("evolve.executors.sharing.open_executor", no_worker)
+    assert evolve("run", *folder_of(*"ab"), status=2) == "error: No worker joined.\n"
+    assert not record().has_ended and not any(member.error for member in record().members)
 
 
 def test_the_same_command_goes_on_but_a_task_that_has_changed_starts_anew(judges, monkeypatch):
