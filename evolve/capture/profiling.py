@@ -158,4 +158,6 @@ def _row(
 def _advice(kind: Any, calls: list[tracing.Call]) -> str:
     if not any(call.operators for call in calls):
         return "It only calls other layers."
+    if not any(call.parent for call in calls):
+        return "It is the whole model. --include can name a function that it calls, such as its loss."
     return f"It calls other layers. To take them as one: --include {kind.__module__}:{name_of(kind)}"

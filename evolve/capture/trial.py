@@ -4,7 +4,6 @@ import math
 import runpy
 import time
 from collections.abc import Callable, Sequence
-from statistics import median
 from typing import Any
 
 import torch
@@ -13,18 +12,21 @@ from ..evaluator.formats.function import loading
 from ..evaluator.protocol import Json
 from ..evaluator.worker import peak_memory
 from . import outcome, timeline, tracing
-from .step import Step
+from .step import Step, repeat
 
+SAMPLES = 20
 FEWEST_PAIRS, MOST_PAIRS = 10, 200
 COMPARISON_SECONDS = 20
+Switch = Callable[[Sequence[str]], None]  # Patches the model with these kernels, and no others.
 
 
 def run(
-    step: Step, patch: str | None = None, use: Sequence[str] = (), nudge: float = 0, time_it: bool = False
+    step: Step, patch: str | None = None, use: Sequence[str] = (), nudge: float = 0, choose: bool = False
 ) -> Json:
     """The first step only shows which modules to patch, and the second is the one to compare.
 
     `use` names the kernels to take from the file `patch`. `nudge` first moves each weight by that share.
+    With `choose`, it ends by finding which of the kernels help the step.
     """
     tracing.require_unpatched(step, calls := tracing.trace(step, ()))
     roots, device = tracing.outermost(calls), tracing.device_of(calls)
@@ -43,13 +45,14 @@ def run(
         _nudge(roots, nudge)
     answer: Json = {"values": outcome.record(step, roots)}
     step()  # A compiler may have work to do, now that the hooks are gone.
+    answer["times"] = [step.time_us(), step.time_us(), *repeat(step.time_us, SAMPLES - 2)]
     with peak_memory.watch(answer, device):
         step()
     answer["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     if patcher:
         answer["ran"] = [name for name in use if any(patcher.ops[name].kernels.values())]
-    if time_it:
-        answer |= _choose(step, answer["ran"], switch_to)
+    if choose:
+        answer["kept"] = _choose(step, answer["ran"], switch_to)
         for key, names in (("before", []), ("after", answer["kept"])):
             switch_to(names)
             answer[key] = _where_time_goes(step, patcher, device)
@@ -63,32 +66,35 @@ def _nudge(roots: Sequence[torch.nn.Module], share: float) -> None:
         parameter.data.addcmul_(parameter.data, signs.to(parameter), value=share)
 
 
-def _choose(step: Step, names: Sequence[str], switch_to: Callable[[Sequence[str]], None]) -> Json:
+def _choose(step: Step, names: Sequence[str], switch_to: Switch) -> list[str]:
     """Keep each kernel, from the hottest, if the step is faster with it than with those kept so far."""
     torch._dynamo.config.recompile_limit += 2 * len(names)  # A compiled step compiles again for each mix.
     kept = list[str]()
     for name in names:
-        kept += [name] * _compare(step, switch_to, [*kept, name], kept)["is_faster"]
-    # On new samples, since those that chose the kernels would flatter them.
-    return {"kept": kept, "timing": _compare(step, switch_to, kept, []) if kept else None}
+        if _is_faster(step, switch_to, [*kept, name], kept):
+            kept.append(name)
+    return kept
 
 
-def _compare(
-    step: Step, switch_to: Callable[[Sequence[str]], None], ours: Sequence[str], theirs: Sequence[str]
-) -> Json:
-    """A sign test on pairs of steps. They take turns in one process, so the machine's drift hits both."""
-    times, deadline, lead = (list[float](), list[float]()), math.inf, 0.0
+def _is_faster(step: Step, switch_to: Switch, ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """A sign test on pairs of steps. They take turns in one process, so the machine's drift hits both.
+
+    That shows a small gain, but misstates its size, since each side inherits the other's heap.
+    """
+
+    def time_us(names: Sequence[str]) -> float:
+        switch_to(names)
+        step()
+        return step.time_us()
+
+    wins, deadline, lead = 0, math.inf, 0.0
     for count in range(1, MOST_PAIRS + 1):
-        for side in (0, 1) if count % 2 else (1, 0):
-            switch_to((ours, theirs)[side])
-            step()
-            times[side].append(step.time_us())
-        deadline = min(deadline, time.monotonic() + COMPARISON_SECONDS)  # From after any compilation.
-        wins = sum(a < b for a, b in zip(*times, strict=True))
+        wins += time_us(ours) < time_us(theirs) if count % 2 else time_us(theirs) > time_us(ours)
         lead = (2 * wins - count) / math.sqrt(count)  # In standard deviations of a fair coin's.
+        deadline = min(deadline, time.monotonic() + COMPARISON_SECONDS)  # From after any compilation.
         if count >= FEWEST_PAIRS and (abs(lead) > 3 or time.monotonic() > deadline):
             break
-    return {"is_faster": lead > 2, "patched_us": median(times[0]), "original_us": median(times[1])}
+    return lead > 2
 
 
 def _where_time_goes(step: Step, patcher: Any, device: torch.device) -> Json:

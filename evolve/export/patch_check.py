@@ -12,6 +12,7 @@ from statistics import median
 from ..capture import process
 from ..capture.outcome import distance
 from ..evaluator.formats.function.check import ROUNDINGS, UNITS
+from ..evaluator.judge import stats
 from ..evaluator.protocol import Json, UsageError
 from ..evaluator.rounding import MULTIPLE
 from ..support.text import microseconds
@@ -19,6 +20,9 @@ from . import patch
 from .patch import Layer
 
 NO_GAIN = "There is no gain: no kernel makes the step faster, so the patch changes nothing."
+TOO_CLOSE = (
+    "That is too close to call. The kernels stay, since each won when steps with and without it took turns."
+)
 log = logging.getLogger("evolve")
 
 
@@ -31,6 +35,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     original_us: float | None = None
     patched_us: float | None = None
+    speedup: float | None = None  # Only if the gain is clear.
     before: dict[str, float] = field(default_factory=dict)  # Each layer's share of the step.
     after: dict[str, float] = field(default_factory=dict)
 
@@ -51,35 +56,50 @@ class Check:
         dtypes = {each["dtype"] for layer in layers for each in layer.spec["tensors"]}
         units = [unit for dtype, unit in UNITS.items() if str(dtype).removeprefix("torch.") in dtypes]
         self._unit = max(units, default=0.0)  # One rounding, in the narrowest dtype that a kernel takes.
-        log.info(f"Running {self._step} twice without the patch.")
+        log.info(f"Running {self._step} without the patch.")
         self._original = self._trial()
-        self._noise = self._distances(self._trial())
 
     def run(self) -> Verdict:
-        timed = self._attempt(self._layers, time_it=True)
+        timed = self._attempt(self._layers, choose=True)
         if isinstance(timed, str) and len(self._layers) > 1:  # Find out whose fault it is.
             for layer in self._layers:
                 layer.left_out = alone if isinstance(alone := self._attempt([layer]), str) else None
             if 0 < len(self._kept()) < len(self._layers):
-                timed = self._attempt(self._kept(), time_it=True)
+                timed = self._attempt(self._kept(), choose=True)
         if isinstance(timed, str):
             return self._no_gain(timed)
         tried = self._kept()
         for layer in tried:
             if layer.name not in timed["kept"]:
                 layer.left_out = self._why_no_help(layer, timed)
-        if not (timing := timed["timing"]) or not timing["is_faster"]:
-            return self._no_gain("the step is no faster with it, beyond the noise", timed["before"])
-        final = timed if self._kept() == tried else self._attempt(self._kept())
+        final = timed if self._kept() in ([], tried) else self._attempt(self._kept())
         if isinstance(final, str):
             return self._no_gain(final, timed["before"])
-        original_us, patched_us = timing["original_us"], timing["patched_us"]
+        policy = stats.CPU if final["device"] == "CPU" else stats.GPU
+        # A process can be lucky, so the patch is held against the faster of the two without it.
+        originals = (trial["times"] for trial in (self._original, self._repeat))
+        original_us, fastest = min((stats.estimate(times, policy).mean, times) for times in originals)
+        patched_us = stats.estimate(final["times"], policy).mean
+        speed = stats.compare([final["times"]], [fastest], policy).verdict
+        if speed == "slower" or not self._kept():
+            return self._no_gain("the step is slower with it, in a fresh process", timed["before"])
+        speedup = original_us / patched_us if speed == "faster" else None
         summary = (
             f"{self._step} takes {microseconds(patched_us)} with the patch and {microseconds(original_us)} "
-            f"without it, on the {final['device']}: it is {original_us / patched_us:.2f} times as fast."
-        )
+            f"without it, on the {final['device']}"
+        ) + (f": it is {speedup:.2f} times as fast." if speedup else f". {TOO_CLOSE}")
         notes = [*self._on_repeating(), self._on_values(final), self._on_memory(final)]
-        return Verdict(self._step, summary, notes, original_us, patched_us, timed["before"], timed["after"])
+        shares = timed["before"], timed["after"]
+        return Verdict(self._step, summary, notes, original_us, patched_us, speedup, *shares)
+
+    @functools.cached_property
+    def _repeat(self) -> Json:
+        log.info("Running it without the patch again.")
+        return self._trial()
+
+    @property
+    def _noise(self) -> dict[str, float]:
+        return self._distances(self._repeat)
 
     def _kept(self) -> list[Layer]:
         return [layer for layer in self._layers if not layer.left_out]
@@ -92,19 +112,17 @@ class Check:
     def _trial(self, **arguments: object) -> Json:
         return process.run("trial:run", self._step, self._folder, **arguments)
 
-    def _attempt(self, layers: list[Layer], time_it: bool = False) -> Json | str:
+    def _attempt(self, layers: list[Layer], choose: bool = False) -> Json | str:
         """The trial with these kernels, or what is wrong with it."""
         names = [layer.name for layer in layers]
-        log.info(f"{'Checking and timing' if time_it else 'Checking'} it with {', '.join(names)}.")
+        log.info(f"{'Checking and timing' if choose else 'Checking'} it with {', '.join(names)}.")
         try:
-            trial = self._trial(patch=str(self._file), use=names, time_it=time_it)
+            trial = self._trial(patch=str(self._file), use=names, choose=choose)
         except UsageError as error:
             return f"the step fails with it ({str(error).rstrip('.')})"
-        gaps = self._distances(trial)
-        far = [
-            name for name, gap in gaps.items() if gap > ROUNDINGS * max(self._unit, self._noise.get(name, 0))
-        ]
-        if far := [name for name in far if gaps[name] == math.inf or gaps[name] > self._allowed(name)]:
+        gaps, noise = self._distances(trial), self._noise
+        far = [name for name, gap in gaps.items() if gap > ROUNDINGS * max(self._unit, noise.get(name, 0))]
+        if far := [name for name in far if gaps[name] > self._allowed(name)]:
             name = max(far, key=gaps.__getitem__)
             return f"it changes {name} {_by(gaps[name])}, which is more than rounding can explain"
         return trial
@@ -131,12 +149,12 @@ class Check:
         return "its kernel never ran in the step. If the model or its shapes have changed, profile it again"
 
     def _on_repeating(self) -> list[str]:
-        if not any(self._noise.values()):
+        if not any((noise := self._noise).values()):
             return []
-        name = max(self._noise, key=self._noise.__getitem__)
+        name = max(noise, key=noise.__getitem__)
         return [
             f"The step does not repeat: in two seeded runs without the patch, {name} differs "
-            f"{_by(self._noise[name])}. The comparison cannot show a fault that is smaller than that."
+            f"{_by(noise[name])}. The comparison cannot show a fault that is smaller than that."
         ]
 
     def _on_values(self, trial: Json) -> str:
@@ -146,9 +164,9 @@ class Check:
             sentences.append(f"The loss is {ours:.7g} with the patch, and {theirs:.7g} without.")
         for what, start in (("gradient", "the gradient"), ("output", ("the output", "the step"))):
             if found := [gap for name, gap in gaps.items() if name.startswith(start)]:
-                subject = f"The {len(found)} {what}s differ" if len(found) > 1 else f"The {what} differs"
-                worst = f", and {_by(max(found))} at most" * (len(found) > 1)
-                sentences.append(f"{subject} {_by(median(found))}{' as a rule' * bool(worst)}{worst}.")
+                subject = f"Each of the {len(found)} {what}s" if len(found) > 1 else f"The {what}"
+                gap = f"differs {_by(max(found))}{' at most' * (len(found) > 1)}"
+                sentences.append(f"{subject} {gap if any(found) else 'is the same'}.")
         return " ".join(sentences) or "The step has no loss and no result, so no values were compared."
 
     def _on_memory(self, trial: Json) -> str:
@@ -157,4 +175,4 @@ class Check:
 
 
 def _by(gap: float) -> str:
-    return "altogether" if gap == math.inf else f"by {gap:.1e} of the norm" if gap else "by nothing"
+    return "altogether" if gap == math.inf else f"by {gap:.1e} of its norm"
