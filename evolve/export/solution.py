@@ -53,7 +53,7 @@ def render(archive: Archive, candidate: Candidate, path: Path) -> Output:
         use = f"Evaluate it with: sol-execbench PROBLEM --solution {shlex.quote(str(path))}"
     else:
         use = "Put it in TRACE_SET/solutions, and evaluate it with: flashinfer-bench run --local TRACE_SET"
-    notes = [use, *(f"Warning: {each}." for each in _warnings(archive, candidate, spec, files))]
+    notes = [use, *(f"Warning: {each}." for each in _warnings(machine.gpu, spec, files))]
     return Output(json.dumps(document, indent=2) + "\n", notes)
 
 
@@ -88,12 +88,10 @@ def _modules(source: str) -> Iterator[str]:
         yield from imported(node) if isinstance(node, Import) else ()
 
 
-def _warnings(archive: Archive, candidate: Candidate, spec: Spec, files: dict[str, str]) -> Iterator[str]:
-    if (timed := len(archive.result(candidate).cases)) < len(spec.workloads):
-        yield f"it was timed on {timed} of the {len(spec.workloads)} workloads. `evolve check` tries all"
+def _warnings(gpu: str, spec: Spec, files: dict[str, str]) -> Iterator[str]:
     if spec.project == SOL and any(
         name.endswith(".py") and BUILDS_EXTENSION.search(files[name]) for name in files
     ):
         yield "SOL-ExecBench refuses Python that builds a torch extension. Export another with --id"
-    if archive.gpu == "cpu":
+    if gpu == "cpu":
         yield f"this is a CPU kernel, and {spec.project} times solutions on a GPU"

@@ -93,8 +93,6 @@ def test_a_confirmation_times_all_and_a_screening_is_scaled_by_the_leaders_times
 
     scale = confirmed.time_us / mean(case for case in confirmed.cases if case.case != "rows=4")
     assert screened.time_us == pytest.approx(scale * mean(screened.cases)) and scale > 1.1
-    notes = export(archive, child, Path("child.json")).notes
-    assert any("timed on 6 of the 7 workloads" in note for note in notes)
 
 
 def test_the_prompt_states_the_problem(made):

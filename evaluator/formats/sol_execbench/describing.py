@@ -51,7 +51,7 @@ def tolerance_in_words(spec: Spec) -> str:
     if caps := [cap for each in spec.workloads if (cap := each.tolerance.max_error_cap) is not None]:
         words += f" No error may pass {min(caps):g}."
     if not all(map(spec.allows_outliers, spec.workloads)):
-        words += f" None may be off by {FAR:g} of its magnitude plus the output's standard deviation."
+        words += f" No error may pass {FAR:g} * (|expected| + the output's standard deviation)."
     return words
 
 

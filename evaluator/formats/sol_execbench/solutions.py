@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
-from msgspec import Meta, Struct, field, to_builtins
+from msgspec import Meta, Struct, ValidationError, convert, field, to_builtins
 
 from ...protocol import Json
 from .. import sources
@@ -159,8 +159,9 @@ def unpacked(source: str, definition: Definition) -> tuple[Json, dict[str, str]]
         ast.unparse(node.targets[0]): node.value for node in module.body if isinstance(node, ast.Assign)
     }
     try:
-        spec, files = (ast.literal_eval(values[name]) for name in ("SPEC", "FILES"))
+        spec = to_builtins(convert(ast.literal_eval(values["SPEC"]), Build))
+        files = convert(ast.literal_eval(values["FILES"]), dict[str, str])
         expected = ast.parse(_packed(spec, files, definition))
-    except (LookupError, ValueError, TypeError, AttributeError, SyntaxError):
+    except (LookupError, ValueError, TypeError, SyntaxError, ValidationError):
         return None
     return (spec, files) if ast.dump(module) == ast.dump(expected) else None

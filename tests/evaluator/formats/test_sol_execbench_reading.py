@@ -253,7 +253,8 @@ def test_edited_files_can_be_unpacked_unless_the_rest_was_edited_too():
     definition = Spec.of(found).definition
     spec, unpacked = solutions.unpacked(program.replace("128 threads", "256 threads"), definition)
     assert (spec["binding"], unpacked) == ("torch", files | {"k.cu": "// 256 threads\n"})
-    assert solutions.unpacked(program.replace("_entry(x,", "_entry(2 * x,"), definition) is None
+    for old, new in (("_entry(x,", "_entry(2 * x,"), ("['cuda_cpp']", "{1}")):
+        assert solutions.unpacked(program.replace(old, new), definition) is None
 
 
 @pytest.mark.parametrize(
