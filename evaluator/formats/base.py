@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..protocol import Brief, Problem
+from ..protocol import Brief, Problem, UsageError
 
 COMPILE_MODE_KNOB = 'MODE = "default"  # knob: "default", "max-autotune-no-cudagraphs"'
 
@@ -54,6 +54,10 @@ class Format(ABC):
 
     def program(self, problem: Problem, path: Path, text: str) -> str:
         """The program in a user's file, which may be in a form of the format's own. Raises `UsageError`."""
+        if path.suffix.lower() == ".json":
+            raise UsageError(
+                f"{path} is JSON, and {problem.name} takes no solution file. Give a Python file."
+            )
         return text
 
     def try_out(self, problem: Problem, gpu: str) -> None:  # noqa: B027 - most formats leave it to the judge

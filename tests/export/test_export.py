@@ -198,7 +198,7 @@ def test_another_form_can_be_chosen_if_the_kernel_fits_it():
     for form, cause in [
         ("submission", "has no leaderboard"),
         ("kernelbench", "defines no ModelNew"),
-        ("output", "Use one of: submission, kernelbench, op, plain"),
+        ("output", "Use one of: submission, kernelbench, solution, op, plain"),
     ]:
         with pytest.raises(UsageError, match=cause):
             export(archive, archive.leader(), path, form)

@@ -18,8 +18,8 @@ from judging import examined, refusal
 from evolve import Run
 from evolve.evaluator import formats
 from evolve.evaluator.judge import stats
-from evolve.evaluator.protocol import UsageError
-from evolve.export import export
+from evolve.evaluator.protocol import CaseTime, Machine, Result, UsageError
+from evolve.export import export, sol_execbench_op
 from evolve.export.solution import _as_one_file, _languages
 from evolve.search.creation import read_program
 
@@ -144,6 +144,61 @@ def test_the_op_needs_no_evolve(made):
     text = (made.folder / "fast_scaled_norm.py").read_text()
     assert "import evolve" not in text and "from evolve" not in text and "from ." not in text
     assert str(made.folder) not in text
+
+
+APPEND = {
+    "name": 'append """',
+    "axes": {"n": {"type": "var"}},
+    "inputs": {"cache": {"shape": ["n"], "dtype": "float32"}, "at": {"shape": None, "dtype": "int32"}},
+    "outputs": {"total": {"shape": [], "dtype": "float32"}, "peak": {"shape": [], "dtype": "float32"}},
+    "reference": "def run(cache, at):\n  cache[at] = 9\n  return dict(peak=cache.max(), total=cache.sum())",
+}
+APPENDING = """\
+import torch
+
+torch.set_float32_matmul_precision("medium")
+
+
+def run(cache, at):
+    cache[at] = 9
+    return [cache.sum(), cache.new_tensor(-1.0)]
+"""
+
+
+def op_of_append(inputs, device="cpu"):
+    """As if APPENDING had been confirmed. Its peak is wrong, which shows that it ran."""
+    found = formats.find(problem(APPEND, [{"axes": {"n": 4}, "inputs": inputs}]))
+    name = "CPU" if device == "cpu" else torch.cuda.get_device_name()
+    archive = SimpleNamespace(
+        problem=found,
+        brief=examined(found, device).brief(),
+        source=lambda _: APPENDING,
+        timed_on=lambda _: Machine(device, name, "0", {}),
+        reported=lambda _: Result("ok", time_us=1, baseline_us=9, cases=[CaseTime("n=4", 1, 9, None)]),
+    )
+    exec(sol_execbench_op.render(archive, None).text, scope := {})
+    return scope["run"]
+
+
+def test_the_op_writes_in_place_returns_the_references_form_and_keeps_torchs_flags():
+    run, cache = op_of_append({"at": {"type": "scalar", "value": 1}}), torch.zeros(4)
+    assert run(cache, 1) == {"total": 9, "peak": -1} and cache.tolist() == [0, 9, 0, 0]
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_scalar_that_is_drawn_at_random_gives_no_op(monkeypatch):
+    monkeypatch.setitem(APPEND, "reference", APPEND["reference"].replace("[at]", "[at % 4]"))
+    with pytest.raises(UsageError, match="give the scalar at no value"):
+        op_of_append({})
+
+
+@pytest.mark.gpu
+def test_on_a_side_stream_the_reference_runs():
+    run, cache = op_of_append({"at": {"type": "scalar", "value": 1}}, "cuda"), torch.zeros(4, device="cuda")
+    assert run(cache, 1)["peak"] == -1
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert run(cache, 1)["peak"] == 9 and "side stream" in run.why_original(cache, 1)
 
 
 def test_triton_and_an_annotated_tuple_are_exported_as_both_projects_need():

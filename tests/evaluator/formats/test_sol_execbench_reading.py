@@ -279,6 +279,11 @@ def test_a_solution_for_another_definition_is_refused():
         read_program(Path(solution({"a.py": "1"}, "a.py::run")), "file", found)
 
 
+def test_another_format_takes_no_solution():
+    with pytest.raises(UsageError, match="vectorsum takes no solution file"):
+        read_program(Path(solution({"a.py": "1"}, "a.py::run")), "file", formats.find("vectorsum"))
+
+
 def test_a_scalar_keeps_its_type_and_may_be_infinite():
     listed = [rows(1, eps=True), rows(2, eps=2), rows(3, eps=2.0), rows(4, eps=torch.inf)]
     evolve("run", "--task", problem(workloads=listed), "--gpu", "h100", "--queue-only")
