@@ -72,7 +72,8 @@ class Group:
 class Groups:
     def __init__(self, calls: list[Call], included: Collection[Any], attributes: Attributes) -> None:
         """A layer with others inside it gets a group only if it is `included`."""
-        self.parents = {call.parent.kind for call in calls if call.parent}
+        of_layers = (call for call in calls if call.parent and isinstance(call.kind, type))
+        self._parents = {each.kind for call in of_layers for each in call.lineage() if each is not call}
         self._included, self._attributes = included, attributes
         self._layers: dict[int, tuple[Any, Any, str]] = {}  # By id: a layer, its bare copy and its likeness.
         self._groups: dict[Any, Group] = {}
@@ -93,7 +94,7 @@ class Groups:
             group.keep(call.shapes, (args, dict(sorted(kwargs.items()))))
 
     def _key(self, call: Call) -> Any:
-        if call.kind in self.parents and not is_included(call.kind, self._included):
+        if call.kind in self._parents and not is_included(call.kind, self._included):
             return None
         if id(call.target) not in self._layers:
             self._layers[id(call.target)] = call.target, *self._bare(call.target)
@@ -114,23 +115,29 @@ def is_included(kind: Any, included: Collection[Any]) -> bool:
 
 def estimate_floor(group: Group, device: torch.device, machine: Machine) -> float | None:
     """For all of its calls in a step. None if the layer does not run by itself."""
-    counts = Counter(call.shapes for call in group.calls)
+    # A checkpointed layer has two calls for one backward pass.
+    counts = Counter((call.shapes, call.has_backward) for call in group.calls)
     try:
         floors = {
-            shapes: _floor_us(group, group.example(shapes, device), device, machine)
+            (shapes, has_backward): _floor_us(
+                group, group.example(shapes, device), has_backward, device, machine
+            )
             for shapes in group.examples
+            for has_backward in {each for _, each in counts}
         }
     except Exception:  # noqa: BLE001 - the user's code may raise anything
         return None
     typical = sum(floors.values()) / max(len(floors), 1)  # For a size that only the profiled step had.
-    return sum(count * floors.get(shapes, typical) for shapes, count in counts.items()) or None
+    return sum(count * floors.get(key, typical) for key, count in counts.items()) or None
 
 
-def _floor_us(group: Group, example: Example, device: torch.device, machine: Machine) -> float:
+def _floor_us(
+    group: Group, example: Example, has_backward: bool, device: torch.device, machine: Machine
+) -> float:
     inputs = [*tensors(example), *_tensors_of(group.target)]
     wanted, work = [each for each in inputs if each.requires_grad], floor.Work()
     cast = torch.autocast(device.type, group.form.autocast, enabled=bool(group.form.autocast))
-    with torch.set_grad_enabled(group.has_backward), cast, work:
+    with torch.set_grad_enabled(has_backward), cast, work:
         outputs = tensors(group.call(example))
     if roots := [each for each in outputs if each.requires_grad]:
         cotangents = [torch.ones_like(each) for each in roots]

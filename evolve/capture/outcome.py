@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -46,6 +46,9 @@ def record(step: Step, roots: Sequence[torch.nn.Module]) -> dict[str, list[float
     real_backward = torch.autograd.backward
     with contextlib.ExitStack() as undo:
         undo.enter_context(mock.patch.object(torch.autograd, "backward", backward))
+        # The same seed gives another mask if a tensor's strides, or a compiled graph, are different.
+        undo.enter_context(mock.patch.object(torch.nn.functional, "dropout", _no_dropout))
+        undo.callback(torch.compiler.reset)  # So that no later step runs with these changes compiled in.
         for label, root in _labelled(roots):
             undo.enter_context(
                 root.register_forward_hook(functools.partial(keep_output, f"the output of {label}"))
@@ -62,6 +65,12 @@ def record(step: Step, roots: Sequence[torch.nn.Module]) -> dict[str, list[float
     for name, found in outputs.items():
         add_each(name, found)
     return {name: each.tolist() for name, each in sketches.items()}
+
+
+def _no_dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    return input
 
 
 def _labelled(roots: Sequence[torch.nn.Module]) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -85,6 +94,11 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor:
         total[:-1] += (rows * (signs.to(rows.device) if len(flat) > width else 1)).sum(0)
         total[-1] += len(piece) - piece.isfinite().sum()
     return total
+
+
+def joined(sketches: Iterable[list[float]]) -> list[float]:
+    """A sketch of several tensors as one, which leaves out what is not finite."""
+    return [*(total for each in sketches for total in each[:-1]), 0]
 
 
 def distance(ours: list[float] | None, theirs: list[float] | None) -> float:

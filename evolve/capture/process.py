@@ -14,6 +14,8 @@ from ..evaluator.protocol import Json, UsageError
 from ..evaluator.sandbox import view
 
 TOO_LARGE = "Give it a smaller batch, or free the memory that other processes hold."
+# Sets iterate in one order in every process, and torch's profiler keeps quiet.
+DEFAULTS = {"PYTHONHASHSEED": "0", "KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 def run(job: str, step: str, folder: Path, /, **arguments: Any) -> Json:
@@ -24,7 +26,7 @@ def run(job: str, step: str, folder: Path, /, **arguments: Any) -> Json:
         status = subprocess.call(
             [*view.python_command(__name__), request, reply],
             cwd=folder,
-            env={"PYTHONHASHSEED": "0", "KINETO_LOG_LEVEL": "6"} | dict(os.environ),  # A quiet profiler.
+            env=DEFAULTS | dict(os.environ),
             stdin=subprocess.DEVNULL,
             stdout=2,  # What the step prints is no part of the command's answer.
         )
@@ -44,6 +46,8 @@ def _why_it_ended(step: str, status: int) -> str:
 
 
 def _serve(request: Json) -> Json:
+    import torch
+
     from .step import Step
 
     try:
@@ -51,6 +55,8 @@ def _serve(request: Json) -> Json:
         answer: Json = job(Step(request["step"]), **request["arguments"])
     except UsageError as error:
         return {"error": str(error)}
+    except (torch.OutOfMemoryError, MemoryError):
+        return {"error": f"{request['step']} leaves too little memory to measure it. {TOO_LARGE}"}
     return answer
 
 

@@ -55,7 +55,7 @@ def run(step: Step, include: list[str], output: str | None) -> Json:
     written, names = dict[Group, str](), Counter[str]()
     for group in chosen:
         try:
-            problem = tasks.make(group, step, device, group.gain_us / times.step_us)
+            problem = tasks.make(group, step, device, max(group.gain_us / times.step_us, LEAST_GAIN))
         except UsageError as error:
             obstacles[group] = str(error)
             continue
@@ -158,6 +158,6 @@ def _row(
 def _advice(kind: Any, calls: list[tracing.Call]) -> str:
     if not any(call.operators for call in calls):
         return "It only calls other layers."
-    if not any(call.parent for call in calls):
+    if all(not call.parent or call.parent.kind is torch._dynamo.OptimizedModule for call in calls):
         return "It is the whole model. --include can name a function that it calls, such as its loss."
     return f"It calls other layers. To take them as one: --include {kind.__module__}:{name_of(kind)}"

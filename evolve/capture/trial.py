@@ -44,7 +44,7 @@ def run(
     if nudge:
         _nudge(roots, nudge)
     answer: Json = {"values": outcome.record(step, roots)}
-    step()  # A compiler may have work to do, now that the hooks are gone.
+    step()  # A compiled step compiles again here.
     answer["times"] = [step.time_us(), step.time_us(), *repeat(step.time_us, SAMPLES - 2)]
     with peak_memory.watch(answer, device):
         step()

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from ..capture import process
-from ..capture.outcome import distance
+from ..capture.outcome import distance, joined
 from ..evaluator.formats.function.check import ROUNDINGS, UNITS
 from ..evaluator.judge import stats
 from ..evaluator.protocol import Json, UsageError
@@ -76,14 +76,14 @@ class Check:
         if isinstance(final, str):
             return self._no_gain(final, timed["before"])
         policy = stats.CPU if final["device"] == "CPU" else stats.GPU
-        # A process can be lucky, so the patch is held against the faster of the two without it.
-        originals = (trial["times"] for trial in (self._original, self._repeat))
-        original_us, fastest = min((stats.estimate(times, policy).mean, times) for times in originals)
-        patched_us = stats.estimate(final["times"], policy).mean
-        speed = stats.compare([final["times"]], [fastest], policy).verdict
-        if speed == "slower" or not self._kept():
+        # A process can be lucky, so a verdict has to hold against both of those without the patch.
+        originals = [trial["times"] for trial in (self._original, self._repeat)]
+        verdicts = {stats.compare([final["times"]], [times], policy).verdict for times in originals}
+        if verdicts == {"slower"} or not self._kept():
             return self._no_gain("the step is slower with it, in a fresh process", timed["before"])
-        speedup = original_us / patched_us if speed == "faster" else None
+        original_us = min(stats.estimate(times, policy).mean for times in originals)
+        patched_us = stats.estimate(final["times"], policy).mean
+        speedup = original_us / patched_us if verdicts == {"faster"} else None
         summary = (
             f"{self._step} takes {microseconds(patched_us)} with the patch and {microseconds(original_us)} "
             f"without it, on the {final['device']}"
@@ -158,15 +158,16 @@ class Check:
         ]
 
     def _on_values(self, trial: Json) -> str:
-        gaps, sentences = self._distances(trial), []
-        if "the loss" in gaps:
-            ours, theirs = (each["values"]["the loss"][0] for each in (trial, self._original))
-            sentences.append(f"The loss is {ours:.7g} with the patch, and {theirs:.7g} without.")
+        """The gradients count as one vector, since one that is truly zero holds only noise."""
+        ours, theirs, sentences = trial["values"], self._original["values"], []
+        names = theirs.keys() & ours.keys()
+        if "the loss" in names:
+            patched, original = ours["the loss"][0], theirs["the loss"][0]
+            sentences.append(f"The loss is {patched:.7g} with the patch, and {original:.7g} without.")
         for what, start in (("gradient", "the gradient"), ("output", ("the output", "the step"))):
-            if found := [gap for name, gap in gaps.items() if name.startswith(start)]:
-                subject = f"Each of the {len(found)} {what}s" if len(found) > 1 else f"The {what}"
-                gap = f"differs {_by(max(found))}{' at most' * (len(found) > 1)}"
-                sentences.append(f"{subject} {gap if any(found) else 'is the same'}.")
+            if chosen := [name for name in names if name.startswith(start)]:
+                gap = distance(*(joined(side[name] for name in chosen) for side in (ours, theirs)))
+                sentences.append(f"The {what} {f'differs {_by(gap)}' if gap else 'is the same'}.")
         return " ".join(sentences) or "The step has no loss and no result, so no values were compared."
 
     def _on_memory(self, trial: Json) -> str:

@@ -145,7 +145,7 @@ def _stand_in(original: Any, ops: tuple[LayerOp, ...]) -> Any:
                 return result
         return original(*args, **kwargs)
 
-    vars(fast)["_unpatched"] = original
+    fast.__name__, vars(fast)["_unpatched"] = ops[0].verified["name"], original
     return fast
 
 

@@ -87,6 +87,12 @@ def test_include_adds_a_parent_and_a_function():
     assert task("Block").spec["worth"] > task("Norm").spec["worth"] > 0 < task("swirl").spec["worth"]
 
 
+def test_a_layer_that_calls_an_included_function_is_still_a_task():
+    more = "class Swirl(nn.Module):\n    def forward(self, x):\n        return swirl(x) + 1\n"
+    rows = profile(script("Swirl()", "model(batch)", more), "--include", "train:swirl")
+    assert rows["Swirl"]["tasks"] and rows["swirl"]["tasks"]
+
+
 def test_a_layer_that_no_kernel_could_replace_is_left_out_with_the_cause():
     more = """
 class Noisy(nn.Module):
@@ -124,6 +130,14 @@ cached, cast = Cached(), torch.autocast("cpu", torch.bfloat16)(Cast())
     causes = {"Noisy": "random", "InPlace": "out of place", "Cached": "use_cache=False", "Cast": "Autocast"}
     assert all(cause in rows[name]["left_out"] for name, cause in causes.items()), rows
     assert not Path("tasks").exists()
+
+
+def test_keywords_may_fill_both_named_parameters_and_kwargs():
+    more = (
+        "class Open(Norm):\n    def forward(self, x, mask=None, **rest):\n        return super().forward(x)\n"
+    )
+    profile(script("Open(0)", "model(x=batch, flag=True)", more))
+    assert task("Open").spec["scalars"] == ["mask = None", "rest['flag'] = True"]
 
 
 def test_a_constructor_may_use_what_cannot_be_copied():

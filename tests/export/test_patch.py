@@ -183,6 +183,15 @@ def test_a_model_that_makes_much_of_a_rounding_keeps_a_right_kernel(caplog):
     assert "Gate is patched" in output and "Measuring how far one rounding" in caplog.text
 
 
+def test_dropout_does_not_make_a_kernel_with_other_strides_look_wrong():
+    script = SCRIPT.replace("wait()  # In", "#").replace(
+        "Block(0), Block(1)", "Block(0), Gate(), nn.Dropout()"
+    )
+    profile(script)
+    pretend_search("Gate", GATE.replace("silu(x)", "silu(x.T.contiguous()).T"))
+    assert "Gate is patched" in export_patch()
+
+
 def test_a_kernel_that_fails_in_the_step_is_left_out():
     profile(SCRIPT)
     pretend_search("Gate", GATE.replace("return", "assert False, 'no luck'\n    return"))
