@@ -113,7 +113,11 @@ def load(tmp_path, monkeypatch):
 
 def test_the_score_is_the_mean_that_the_task_names(judge):
     result = judge.evaluate(
-        Job(HONEST.replace("MORE", ""), "compare", rival=HONEST.replace("MORE", "x.sort()"))
+        Job(
+            HONEST.replace("MORE", ""),
+            "compare",
+            rival=HONEST.replace("MORE", "import time; time.sleep(0.02)"),
+        )
     )
     assert result.status == "ok", result.reason
     assert [case.case for case in result.cases] == ["size=3000", "size=60000"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -43,6 +44,7 @@ class Scripted:
 )
 def test_verdict(monkeypatch, program, baseline, verdict, pauses):
     slept = []
+    monkeypatch.setattr(random, "SystemRandom", lambda: random.Random(0))  # It decides the number of samples.
     monkeypatch.setattr(interleaved_timing.time, "sleep", slept.append)
     monkeypatch.setattr(device, "health", lambda card, thorough: device.Health())
     task = SimpleNamespace(ranking="last", ranked=lambda: [{}], traffic=lambda case: None)
