@@ -24,7 +24,10 @@ class Export:
 def export(archive: Archive, candidate: Candidate, path: Path, form: str | None = None) -> Export:
     form = form or formats.get(archive.brief.format).default_export(archive.brief)
     if form not in FORMS:
-        raise UsageError(f"There is no export form {form!r}. Use one of: {', '.join(FORMS)}.")
+        raise UsageError(
+            f"A run has no export form {form!r}. Use one of: {', '.join(FORMS)}. "
+            "For the runs of a model's layers, use `evolve export --as patch`."
+        )
     module = importlib.import_module(f"{__name__}.{form}")
     output: Output = module.render(archive, candidate, path)
     write_output(archive, path, output.text)
