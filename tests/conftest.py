@@ -13,9 +13,20 @@ from evolve.support.threads import spawn
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+# They take half a minute or more. Started last, one of them would leave the other process idle.
+SLOW_FILES = (
+    "test_run",
+    "test_whole_model",
+    "test_new_task",
+    "test_llm",
+    "test_corpus",
+    "test_op",
+    "test_kills",
+)
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES and item.path.parent.name != "executors")
     if not device.cards():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -31,6 +42,7 @@ def pytest_xdist_make_scheduler(config, log):
         def _split_scope(self, nodeid):
             return "executors" if nodeid.startswith("tests/executors/") else super()._split_scope(nodeid)
 
+    config.option.loadscopereorder = False
     return ByFile(config, log)
 
 
