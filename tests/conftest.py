@@ -13,6 +13,7 @@ from evolve.support.threads import spawn
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Probing the compiler takes each process 3 to 10 s.
 # They take half a minute or more. Started last, one of them would leave the other process idle.
 SLOW_FILES = (
     "test_run",

@@ -14,7 +14,8 @@ VARIABLES = (
     *SEARCH_PATHS,
     *("HOME", "TMPDIR", "XDG_CACHE_HOME", "LANG", "LC_ALL", "CC", "CXX", "PYTHONPATH", "EVOLVE_SANDBOX_OFF"),
     *("CUDA_VISIBLE_DEVICES", "TORCH_CUDA_ARCH_LIST", "TRITON_LIBCUDA_PATH", "TRITON_PTXAS_PATH"),
-    *("OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "EVOLVE_LOCK_DIR"),
+    *("OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "TORCHINDUCTOR_VEC_ISA_OK"),
+    "EVOLVE_LOCK_DIR",
 )
 # Inductor reads these as it is imported. Its precompiled header, of 150 MB, would go to a worker's scratch
 # folder, so that each worker would build it again, even for a kernel that is cached.
