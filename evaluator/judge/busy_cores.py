@@ -10,6 +10,7 @@ import psutil
 
 LOOK_SECONDS = 0.05
 BUSY_PERCENT = 50  # Of one core.
+MOST_ROUNDS = 8  # Against a rival, while its rounds disagree. Luck alone wins them all one time in 256.
 ONE_THREAD = "\nimport torch\n\ntorch.set_num_threads(1)\n"  # This follows the source of a baseline.
 WARNING = "other processes were using the CPU, so times are noisy, and parallel code is at a disadvantage"
 

@@ -15,7 +15,18 @@ from ..protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageEr
 from ..sandbox import layers
 from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
-from . import floor, interleaved_timing, memory, other_baselines, reasons, stats, task_check, tools, verdict
+from . import (
+    busy_cores,
+    floor,
+    interleaved_timing,
+    memory,
+    other_baselines,
+    reasons,
+    stats,
+    task_check,
+    tools,
+    verdict,
+)
 from .calibration import calibrate
 from .gpu_lock import GpuLock
 from .interleaved_timing import Series
@@ -177,7 +188,8 @@ def compare(session: Session) -> Result:
     _run_as_script(session)
     session.look_at_cores()
     sources = session.baselines()
-    while len(rounds) < policy.rounds:
+    is_last = False
+    while not is_last:
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(session.start_worker(job.source))]
             _check(session, workers[0], tests=not rounds)
@@ -199,7 +211,7 @@ def compare(session: Session) -> Result:
                 lost = comparison.verdict != "rival_failed" and comparison.gain < policy.margin
                 if job.mode == "confirm" and lost:
                     break
-            if len(rounds) == policy.rounds:
+            if is_last := len(rounds) >= policy.rounds and not _may_be_luck(session, rounds, comparison):
                 with session.lock.exclusive():
                     session.look_at_cores()
                     fastest = _fastest_first(session, rounds, len(sources))[0][-1].worker
@@ -290,6 +302,16 @@ def _against_rival(session: Session, rounds: list[list[Series]]) -> Comparison:
         return _rival_failed(fault)
     ours, theirs = ([measured[side].times for measured in rounds] for side in (0, -1))
     return stats.compare(ours, theirs, session.context.policy)
+
+
+def _may_be_luck(session: Session, rounds: list[list[Series]], comparison: Comparison | None) -> bool:
+    """On busy cores, one process of a program can be several times as fast as the next."""
+    if not (session.on_busy_cores and comparison and comparison.verdict == "faster"):
+        return False
+    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, -1))
+    return len(rounds) < busy_cores.MOST_ROUNDS and not stats.rounds_agree(
+        ours, theirs, session.context.policy
+    )
 
 
 def _rival_failed(fault: Fault) -> Comparison:

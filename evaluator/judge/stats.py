@@ -102,6 +102,13 @@ def compare(ours: Rounds, theirs: Rounds, policy: Policy) -> Comparison:
     return Comparison(verdict, rival.mean, gain, error)
 
 
+def rounds_agree(ours: Rounds, theirs: Rounds, policy: Policy) -> bool:
+    """Whether a gain is clear of its spread between rounds, each of which counts as one sample."""
+    both = zip(ours, theirs, strict=True)
+    gains = [math.log(estimate(b, policy).mean / estimate(a, policy).mean) for a, b in both]
+    return fmean(gains) > CAUTION * _student_t(len(gains)) * stdev(gains) / math.sqrt(len(gains))
+
+
 def speed(ours: Rounds, baselines: Sequence[Rounds], policy: Policy) -> Speed:
     """A gain is over the first of the baseline's forms, and the others at their best. A loss is to all."""
     verdicts = [compare(ours, each, policy).verdict for each in baselines]

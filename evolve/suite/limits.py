@@ -46,7 +46,7 @@ class Limits:
             limits["iterations"] = self._proposals_left(task)
             for name in self._caps:
                 cap = task.standing.used(name) + grant.share * self._unclaimed(name, tasks, turns)
-                limits[name] = math.floor(cap) + 1 if name == "max_tokens_total" else cap
+                limits[name] = max(math.ceil(cap), 1) if name == "max_tokens_total" else cap
         if self._shares_concurrency:
             limits["concurrency"] = max(1, math.floor(self.settings.concurrency * part))
         return limits

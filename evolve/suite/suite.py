@@ -86,7 +86,8 @@ class Suite:
                 self._renew(given)
             self._started = started - record.used
             limits = Limits(settings, len(record.members), "concurrency" in record.options)
-            log.info(f"Suite: {self.folder}, with {len(record.members):,} tasks{_time_left(limits, record)}.")
+            tasks = f"{len(record.members):,} task{'s' * (len(record.members) != 1)}"
+            log.info(f"Suite: {self.folder}, with {tasks}{_time_left(limits, record)}.")
             for member in record.members:  # A proposer may have come that has something to try.
                 member.is_exhausted &= not (limits.asks_model or "proposers" in options)
             with sharing.workers(gpu, settings) as workers:

@@ -1,10 +1,11 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evolve.evaluator.judge import stats
+from evolve.evaluator.judge import evaluation, stats
 
 GPU = stats.GPU
 times = st.lists(st.floats(1, 1e6), min_size=1, max_size=80)
@@ -85,3 +86,17 @@ def test_an_estimate_lies_among_its_samples_in_any_order(samples):
 @given(times, times)
 def test_two_programs_are_never_each_faster(a, b):
     assert {stats.compare([a], [b], GPU).verdict, stats.compare([b], [a], GPU).verdict} != {"faster"}
+
+
+def test_a_win_by_the_luck_of_three_processes_gets_more_rounds_on_busy_cores():
+    def may_be_luck(rival_us, on_busy_cores=True):
+        session = SimpleNamespace(on_busy_cores=on_busy_cores, context=SimpleNamespace(policy=stats.CPU))
+        rounds = [[SimpleNamespace(times=[us] * 8, fault=None) for us in (100, each)] for each in rival_us]
+        comparison = evaluation._against_rival(session, rounds)
+        assert comparison.verdict == "faster"
+        return evaluation._may_be_luck(session, rounds, comparison)
+
+    assert may_be_luck([130, 400, 300])
+    assert not may_be_luck([130, 400, 300], on_busy_cores=False)
+    assert not may_be_luck([290, 330, 300])
+    assert not may_be_luck([110, 110, 110, 110, 110, 400, 400, 400])
