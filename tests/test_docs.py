@@ -1,4 +1,4 @@
-"""The links in the Markdown files lead somewhere."""
+"""The links in the Markdown files lead somewhere, and so do the paths that they and the scripts name."""
 
 import re
 
@@ -8,6 +8,8 @@ from markdown_it import MarkdownIt
 
 FOLDERS = ("benchmarks", "docs", "skills", "tests")
 PAGES = [*ROOT.glob("*.md"), *(page for folder in FOLDERS for page in (ROOT / folder).rglob("*.md"))]
+SCRIPTS = [*(ROOT / "scripts").iterdir(), ROOT / ".ci" / "run"]
+SOURCE_PATH = re.compile(r"(?<![\w/])(?:benchmarks|evaluator|evolve|seeds|tests)/[a-z0-9_/]+\.py\b")
 
 
 def tokens(page):
@@ -35,6 +37,12 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_relative_link_resolves(page):
     assert not list(broken_links(page))
+
+
+def test_every_source_file_that_is_named_exists():
+    named = {path for file in PAGES + SCRIPTS for path in SOURCE_PATH.findall(file.read_text())}
+    assert "tests/main_job.py" in named
+    assert not [path for path in named if not (ROOT / path).exists()]
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):
