@@ -3,16 +3,15 @@
 import contextlib
 import importlib
 import runpy
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import user_model
+from browsing import chromium
 from driving import saved
 from in_process import evolve
-from playwright.sync_api import sync_playwright
 from user_model import COUNTING, pretend_search, profile, task
 from user_package import kernel_calls
 
@@ -60,7 +59,6 @@ LOSS = f"""{COUNTING}def ForCausalLMLoss(logits, labels, *_, **__):
     calls.append("loss")
     return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
 """
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 INCLUDED = [
     *(f"{LLAMA}:{name}" for name in ("LlamaRMSNorm", "LlamaAttention", "apply_rotary_pos_emb")),
     "transformers.loss.loss_utils:ForCausalLMLoss",
@@ -104,8 +102,8 @@ def test_with_a_real_judge_and_fresh_processes_the_slow_layer_is_patched(profile
     assert "SlowNorm is patched" in output and "The loss is" in output and "does not repeat" not in output
     assert compare(request.getfixturevalue("train"), "fast_llama.py") == (1, ["norm"])
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE).new_page()
+    with chromium() as browser:
+        page = browser.new_page()
         page.goto(Path("runs/my llama/report.html").absolute().as_uri())
         name, before, after, _ = page.locator("#time tbody tr").first.locator("td").all_inner_texts()
         assert name == "SlowNorm" and float(before[:-1]) > 5 * float(after[:-1])

@@ -2,15 +2,15 @@ import contextlib
 import difflib
 import math
 import random
-import shutil
 from dataclasses import replace
 from itertools import combinations, product
 
 import pytest
 import synthetic
+from browsing import chromium
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from synthetic import HOSTILE
 
 from evolve.evaluator.protocol import CaseTime, Machine, Result
@@ -22,7 +22,6 @@ from evolve.report.standings import cause
 from evolve.search import creation
 from evolve.support.text import plain
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 PATIENCE_MS = 90_000
 MINUS = "\N{MINUS SIGN}"
 expect.set_options(timeout=PATIENCE_MS)
@@ -30,10 +29,8 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+    with chromium() as opened:
+        yield opened
 
 
 @pytest.fixture(scope="module")
