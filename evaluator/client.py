@@ -45,7 +45,7 @@ class Evaluator:
         self._channel, far = Channel.pair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the judge
         self._process = subprocess.Popen(
-            [*view.python_command("evolve.evaluator.judge.server"), str(far.fileno())],
+            [*view.python_command("evolve.evaluator.judge"), str(far.fileno())],
             env=view.clean_environment() | {"CUDA_VISIBLE_DEVICES": "" if card == CPU else card.uuid},
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 from types import SimpleNamespace
 
@@ -24,6 +25,21 @@ SLOW_FILES = (
     "test_op",
     "test_kills",
 )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Otherwise each full garbage collection walks through all of torch and transformers, for a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports leaks as Python ends.
 
 
 def pytest_collection_modifyitems(items):

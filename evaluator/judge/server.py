@@ -97,7 +97,7 @@ def serve(channel: Channel) -> None:
         threading.Thread(target=answer, args=[channel.receive()], daemon=True).start()
 
 
-if __name__ == "__main__":
+def main() -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Channel(int(sys.argv[1])))
     os._exit(0)  # Every supervisor sees its connection close, and cleans up.

@@ -111,8 +111,10 @@ def _serve(
     with contextlib.suppress(ImportError, RuntimeError):  # The probe then finds that seccomp is missing.
         import pyseccomp  # noqa: F401
     present = _probe(readable)
+    gc.disable()  # It would only slow the imports.
     warm_up()
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
     def start_worker(fd: int, wrapper: list[str]) -> None:

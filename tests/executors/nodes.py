@@ -47,7 +47,7 @@ def processes(word, under=None):
 
 
 def judges(under=None):
-    return processes("evolve.evaluator.judge.server", under)
+    return processes("evolve.evaluator.judge", under)
 
 
 def marked(under=None):
@@ -61,9 +61,7 @@ def name_of(process):
 
 def kill_its_judge(kernel):
     """No kernel can do this from its sandbox, so the test does it for one."""
-    [*_, judge] = (
-        parent for parent in kernel.parents() if "evolve.evaluator.judge.server" in parent.cmdline()
-    )
+    [*_, judge] = (parent for parent in kernel.parents() if "evolve.evaluator.judge" in parent.cmdline())
     judge.kill()
     until(lambda: not kernel.is_running() or kernel.status() == psutil.STATUS_ZOMBIE)
     return judge
