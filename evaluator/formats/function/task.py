@@ -74,7 +74,10 @@ class Function(Task):
 
     def benchmarks(self) -> Sequence[Case]:
         timed: list[Case] = self._spec["timed"]
-        return [case or {"sizes": "fixed"} for case in timed]
+        if self._spec["dims"]:
+            return timed
+        first = self._spec["tensors"][0]["shape"]  # No size varies, so this names the one case.
+        return [{"shape": "x".join(map(str, first)) or "scalar"}]
 
     def sanitizer_cases(self) -> Sequence[Case]:
         """The sanitizer turns torch's allocator off, and a CUDA graph cannot be captured without it."""

@@ -397,7 +397,7 @@ def test_a_script_with_no_main_guard_gets_a_faster_module():
     assert done.returncode == 0 and json.loads(done.stdout) == [True] * 3, done.stderr
     command("report", "-o", "report.html")
     assert "Peak memory" in Path("report.html").read_text()
-    assert re.search(r"Peak memory.*\n  sizes=fixed .* µs +baseline", command("show"))
+    assert re.search(r"Peak memory.*\n  shape=4x8 .* µs +baseline", command("show"))
     assert done.stderr.count("Prompts will show code from your script or notebook") == 1
 
 
