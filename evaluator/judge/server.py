@@ -1,6 +1,7 @@
 """The judge's process: it takes jobs from a client, and runs each in a thread."""
 
 import contextlib
+import importlib
 import logging
 import os
 import select
@@ -37,6 +38,10 @@ def start(channel: Channel) -> Judge:
         raise UsageError(
             f"torch {torch.__version__} cannot use the {card.name}. Install a CUDA build of torch."
         )
+
+    if setup["problem"]["spec"].get("backward"):
+        # Otherwise each worker imports it in its first backward pass, for half a second, with the GPU locked.
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
     def warm_up() -> None:
         if card != CPU:
