@@ -64,10 +64,12 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cpu_lock(tmp_path_factory):
-    """Test processes do not wait for each other to time on the CPU. On a GPU they have to."""
+def own_cores(tmp_path_factory):
+    """Test processes time on their own cores, without waiting for each other. On a GPU they have to wait."""
     with pytest.MonkeyPatch.context() as patch:
-        if os.getenv("PYTEST_XDIST_WORKER") and not device.cards():
+        if (worker := os.getenv("PYTEST_XDIST_WORKER")) and not device.cards():
+            cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+            os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count] or cores)
             patch.setenv("EVOLVE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield
 

@@ -29,7 +29,7 @@ from {LLAMA} import LlamaConfig, LlamaForCausalLM, LlamaRMSNorm
 
 class SlowNorm(LlamaRMSNorm):
     def forward(self, hidden_states):
-        time.sleep(0.04)
+        time.sleep(0.02)
         return super().forward(hidden_states)
 
 
