@@ -27,6 +27,13 @@ SLOW_FILES = (
 )
 
 
+def pytest_configure():
+    """Each test process times on its own cores. torch counts them, so this precedes its import."""
+    if (worker := os.getenv("PYTEST_XDIST_WORKER")) and not device.cards():
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count] or cores)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Otherwise each full garbage collection walks through all of torch and transformers, for a second."""
@@ -64,12 +71,10 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cores(tmp_path_factory):
-    """Test processes time on their own cores, without waiting for each other. On a GPU they have to wait."""
+def own_cpu_lock(tmp_path_factory):
+    """Test processes do not wait for each other to time on the CPU. On a GPU they have to."""
     with pytest.MonkeyPatch.context() as patch:
-        if (worker := os.getenv("PYTEST_XDIST_WORKER")) and not device.cards():
-            cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-            os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count] or cores)
+        if os.getenv("PYTEST_XDIST_WORKER") and not device.cards():
             patch.setenv("EVOLVE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield
 

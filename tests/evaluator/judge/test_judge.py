@@ -14,9 +14,10 @@ import pytest
 import torch
 from driving import ROOT
 
+from benchmarks.accuracy.busy_cores import every_core_busy
 from evolve.evaluator import device, tasks
 from evolve.evaluator.client import Evaluator
-from evolve.evaluator.judge import interleaved_timing, stats
+from evolve.evaluator.judge import busy_cores, interleaved_timing, stats
 from evolve.evaluator.judge.gpu_lock import GpuLock
 from evolve.evaluator.judge.worker_handle import Sample
 from evolve.evaluator.protocol import Job, UsageError
@@ -124,6 +125,12 @@ def test_a_comparison_times_every_case_and_names_the_faster(cpu):
     assert [case.bytes_moved for case in result.cases] == [
         4 * size + 4 for size in (1638400, 3276800, 6553600)
     ]
+
+
+def test_a_comparison_on_busy_cores_says_so(cpu):
+    with every_core_busy():
+        result = cpu.evaluate(Job(SUM, "compare"))
+    assert result.status == "ok" and busy_cores.WARNING in result.warnings
 
 
 def test_losers_are_dropped_early(cpu):
