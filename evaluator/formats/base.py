@@ -63,5 +63,9 @@ class Format(ABC):
     def try_out(self, problem: Problem, gpu: str) -> None:  # noqa: B027 - most formats leave it to the judge
         """Raise `UsageError` for a fault that shows before a run is made. This may run the task's code."""
 
+    def slow_imports(self, problem: Problem) -> list[str]:
+        """Modules that most of its workers need. They are imported once, before any worker is forked."""
+        return []
+
     def default_export(self, brief: Brief) -> str:
         return "submission" if brief.leaderboard else "plain"

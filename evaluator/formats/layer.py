@@ -16,7 +16,18 @@ from .function import FunctionFormat
 FILE = "layer.json"
 VERSION = 1
 MAX_BYTES = 32 << 20
-NEEDED = frozenset(["name", "parameters", "tree", "tensors", "dims", "timed", "backward", "original", "step"])
+NEEDED = {
+    "name",
+    "parameters",
+    "tree",
+    "tensors",
+    "dims",
+    "timed",
+    "backward",
+    "original",
+    "libraries",
+    "step",
+}
 
 
 class LayerFormat(FunctionFormat):

@@ -1,7 +1,6 @@
 """The judge's process: it takes jobs from a client, and runs each in a thread."""
 
 import contextlib
-import importlib
 import logging
 import os
 import select
@@ -33,26 +32,22 @@ def warm_up_for_gpu() -> None:
 
 def start(channel: Channel) -> Judge:
     setup = channel.receive()
-    card = Card(**setup["card"])
+    card, problem = Card(**setup["card"]), Problem(**setup["problem"])
     if card != CPU and not torch.cuda.is_available():
         raise UsageError(
             f"torch {torch.__version__} cannot use the {card.name}. Install a CUDA build of torch."
         )
 
-    if setup["problem"]["spec"].get("backward"):
-        # Otherwise each worker imports it in its first backward pass, for half a second, with the GPU locked.
-        importlib.import_module("torch.fx.experimental.symbolic_shapes")
-
     def warm_up() -> None:
         if card != CPU:
             warm_up_for_gpu()
-        preload(setup["problem"]["spec"].get("libraries", ()), card != CPU)
+        preload(formats.get(problem.format).slow_imports(problem), card != CPU)
 
     forks = ForkServer(process.work, warm_up, [Path(path) for path in setup["hidden"]], private=channel)
     threading.Thread(target=_end_with_the_client, args=[channel], daemon=True).start()
     torch.set_num_threads(1)  # Idle threads would spin on the cores that a candidate is timed on.
     heap.keep_freed_memory()
-    task = formats.load(Problem(**setup["problem"]), torch.device("cpu" if card == CPU else "cuda"))
+    task = formats.load(problem, torch.device("cpu" if card == CPU else "cuda"))
     return Judge(card, task, forks)
 
 

@@ -32,6 +32,14 @@ class FunctionFormat(Format):
         compiled = {COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {}
         return {"the original": programs.eager(problem.spec)} | compiled
 
+    def slow_imports(self, problem: Problem) -> list[str]:
+        modules = list(problem.spec["libraries"])
+        if problem.spec["backward"]:  # Autograd imports it in the first backward pass, with the GPU locked.
+            modules.append("torch.fx.experimental.symbolic_shapes")
+        if problem.spec["compile"]:  # Every round of a confirmation starts the baseline anew.
+            modules.append("torch._inductor.compile_fx")
+        return modules
+
     def default_export(self, brief: Brief) -> str:
         return "op"
 
