@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,16 +19,12 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from playwright.sync_api import sync_playwright
-
-from evolve.evaluator.protocol import UsageError
 from evolve.programs.program import MAX_BYTES
 from evolve.report import diffs, packs
 
 from ..helpers import cli
+from ..helpers.browser import chromium
 from ..helpers.programs import ROOT
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 # The nth line of a program, and of its child.
 HOSTILE: dict[str, Callable[[int], tuple[str, str]]] = {
@@ -59,11 +54,8 @@ def command(scratch: str, *arguments: str) -> tuple[float, float]:
 
 def browse(report: Path, repeats: int) -> dict[str, list[tuple[float, float]]]:
     """Processor time is that of the page's main thread."""
-    if not (chromium := shutil.which("chromium")):
-        raise UsageError("There is no chromium on the PATH. Install it.")
     steps: dict[str, list[tuple[float, float]]] = {}
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+    with chromium() as browser:
         for _ in range(repeats):
             page = browser.new_page()
             session, used = page.context.new_cdp_session(page), 0.0
