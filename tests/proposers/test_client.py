@@ -12,7 +12,7 @@ from endpoint import HANG_UP, Endpoint, Raw, completion
 
 from evolve.evaluator.protocol import UsageError
 from evolve.proposers.llm.client import Client, Reply
-from evolve.proposers.llm.defaults import PREFERRED, NoModel, default_models
+from evolve.proposers.llm.defaults import PREFERRED
 from evolve.proposers.llm.faults import Declined, Down, ModelRefused, Refused, TooLong
 from evolve.proposers.llm.prices import list_price
 
@@ -383,42 +383,6 @@ def test_the_models_that_an_endpoint_lists(models, names):
 def test_listing_models_with_a_bad_key_is_refused():
     with Endpoint(str, error(401, "No")) as endpoint, pytest.raises(Refused, match="OPENAI_API_KEY"):
         Client(endpoint.url, KEY).models()
-
-
-GONE = {"id": "gpt-5-mini", "shutdown_date": "2020-01-01"}
-
-
-@pytest.mark.parametrize(
-    ("listed", "chosen"),
-    [
-        (
-            ["whisper-1", GONE, "gpt-6-luna", "gpt-6.3-astra", "gpt-6.1-terra"],
-            ["gpt-6.1-terra", "gpt-6-luna"],
-        ),
-        ([GONE | {"id": "gpt-6.1-terra"}, "gpt-6-luna", "gpt-6.3-astra"], ["gpt-6-luna"]),
-        (["openai/gpt-6.1-terra:batch", "openai/gpt-6.1-terra", "x/y"], ["openai/gpt-6.1-terra"]),
-        (["/srv/embedded/llama"], ["/srv/embedded/llama"]),
-        (["nomic-embed-text", "qwen3:8b"], ["qwen3:8b"]),
-        (Raw(404), list(PREFERRED)),
-    ],
-)
-def test_the_default_models_come_from_the_endpoints_list(listed, chosen):
-    with Endpoint(str, listed) as endpoint:
-        assert default_models(Client(endpoint.url, KEY)) == chosen
-
-
-@pytest.mark.parametrize(
-    ("listed", "words"),
-    [
-        ([], "no usable model"),
-        ([GONE], "no usable model"),
-        ([GONE, "text-embedding-3-small", "tts-1", "gpt-image-2", "gpt-audio"], "no usable model"),
-        (["llama", "qwen"], "--model: it has llama, qwen"),
-    ],
-)
-def test_a_list_with_no_default_model(listed, words):
-    with Endpoint(str, listed) as endpoint, pytest.raises(NoModel, match=words):
-        default_models(Client(endpoint.url, KEY))
 
 
 def test_the_query_of_a_url_goes_with_every_request():

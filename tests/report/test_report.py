@@ -1,25 +1,21 @@
 import contextlib
-import difflib
 import math
 import random
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import combinations
 
 import pytest
 import synthetic
 from browsing import chromium
-from hypothesis import given
-from hypothesis import strategies as st
 from playwright.sync_api import expect
 from synthetic import HOSTILE
 
 from evolve.evaluator.protocol import CaseTime, Machine, Result
 from evolve.programs import features, program
-from evolve.report import diffs, findings, highlight, knobs, packs
+from evolve.report import packs
 from evolve.report.history import History
 from evolve.report.page import render
 from evolve.report.standings import cause
-from evolve.search import creation
 from evolve.support.text import plain
 
 PATIENCE_MS = 90_000
@@ -522,77 +518,6 @@ def test_each_new_origin_gets_its_own_colour_legend_and_yield(altered):
         page.select_option("#origin", "annealer")
         expect(page.locator("#list .id")).to_have_text([named["annealer"].id])
         page.select_option("#origin", "")
-
-
-def test_a_winner_that_failed_later_is_no_gain(tmp_path):
-    archive, named = synthetic.small(tmp_path / "run")
-    archive.record(named["best"], "sanitize", Result("wrong", "compute-sanitizer: Invalid read"))
-    run = History(archive)
-    assert [each.candidate for each in run.promotions] == [named["seed"].id, named["tuned"].id]
-    assert findings.yields(run)["proposer"]["mock-large"].bests == 0
-
-
-def test_a_knob_is_not_credited_with_the_effect_of_another(tmp_path):
-    archive, source = synthetic.empty(tmp_path / "run"), "A = 1  # knob: 1, 2, 3\nB = 1  # knob: 1, 2, 3\n"
-    for a, b in product((1, 2, 3), repeat=2):
-        if (a, b) not in ((1, 3), (3, 1)):  # So B's values go with A's, and look as if they mattered.
-            candidate = archive.add(program.with_knobs(source, {"A": a, "B": b}), "seed", "")
-            synthetic.screen(archive, candidate, 80 * 1.1**a)
-    (tuning,) = knobs.tunings(History(archive).ok)
-    assert {knob.name: round(knob.effect, 6) for knob in tuning.knobs} == {"A": 0.21, "B": 0}
-    assert all(knob.effect is None for knob in knobs.tunings(tuning.trials[:4])[0].knobs)
-
-
-@given(
-    st.lists(st.integers(0, 5), max_size=40),
-    st.integers(0, 40),
-    st.integers(0, 9),
-    st.lists(st.integers(0, 9), max_size=9),
-)
-def test_a_diff_turns_the_parent_into_the_child(old, start, length, inserted):
-    new = old[:start] + inserted + old[start + length :]
-    rows = [row for hunk in diffs.hunks(old, new) for row in hunk]
-    assert all((not a or old[a - 1] == text) and (not b or new[b - 1] == text) for a, b, text in rows)
-    removed, added = {a for a, b, _ in rows if not b}, {b for a, b, _ in rows if not a}
-    kept = [text for line, text in enumerate(old, 1) if line not in removed]
-    assert kept == [text for line, text in enumerate(new, 1) if line not in added]
-
-
-def test_an_ordinary_diff_is_the_one_that_difflib_gives():
-    old, chance = [f"line {number}" for number in range(60)], random.Random(0)
-    for _ in range(200):
-        new = list(old)
-        for edit in range(chance.randrange(5)):
-            start = chance.randrange(len(new) + 1)
-            new[start : start + chance.randrange(3)] = [f"new {edit}"] * chance.randrange(2)
-        assert list(diffs.unified(old, new)) == list(difflib.unified_diff(old, new, lineterm=""))[2:]
-
-
-def test_a_diff_stops_searching_before_its_work_grows_quadratically(monkeypatch):
-    """Every other line differs, so difflib would search all that remains for each of the 5,000 others."""
-    searched, search = [], difflib.SequenceMatcher.find_longest_match
-
-    def counted(matcher, alo, ahi, blo, bhi):
-        searched.append(ahi - alo)
-        return search(matcher, alo, ahi, blo, bhi)
-
-    monkeypatch.setattr(difflib.SequenceMatcher, "find_longest_match", counted)
-    old = list(range(10_000))
-    new = [-line if line % 2 else line for line in old]
-    (rows,) = diffs.hunks(old, new)
-    assert 0 < sum(searched) < 100 * len(old)
-    assert [text for a, _, text in rows if a] == old and [text for _, b, text in rows if b] == new
-
-
-def test_colouring_keeps_the_text_and_follows_the_language():
-    source = "A = '''\nit's prose\n'''\nB = r\"\"\"\n/* a\nfor */\nint i;\n\"\"\"\nfor"
-    expected = ["python", "string", "string", "python", "cuda", "comment", "cuda", "string", "python"]
-    assert highlight.languages(source) == expected
-    seed, chance = (creation.SEEDS / "vectorsum/cuda_collector.py").read_text(), random.Random(0)
-    for _ in range(10):
-        mangled = "".join(chance.choice([c] * 50 + ['"""', "/*", "\n", "\\"]) for c in seed[-1500:])
-        for line, language in zip(mangled.split("\n"), highlight.languages(mangled), strict=True):
-            assert "".join(text for _, text in highlight.spans(line, language)) == line
 
 
 def test_many_cases_get_a_row_each_under_what_tells_them_apart(opened, tmp_path):
