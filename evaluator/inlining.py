@@ -10,7 +10,7 @@ from pathlib import Path
 
 MODULE = "evolve_cuda"
 LAUNCHER = (Path(__file__).parent / "worker" / "launcher.py").read_text(encoding="utf-8")
-PUBLIC = ("checked", "compile_cuda")
+PUBLIC = ("checked", "compile_cuda", "load_triton")
 CURRENT_STREAM = "torch._C._cuda_getCurrentRawStream(device)"
 
 Import = ast.Import | ast.ImportFrom

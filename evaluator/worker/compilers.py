@@ -132,7 +132,10 @@ class Compilers:
         with contextlib.suppress(ArithmeticError, RuntimeError, TypeError, ValueError):
             into["kernels"] = [asdict(_describe(*launch)) for launch in launches[:MAX_LAUNCHES]]
         if assembly:
-            built = self._nvrtc + [_assembly(k.asm["ptx"], k.asm["cubin"]) for k in launched.values()]
+            names = {kernel["name"] for kernel in into.get("kernels", ())}
+            direct = [k for k in self._triton if k.function is None and k.name in names]  # By `load_triton`.
+            built = [_assembly(k.asm["ptx"], k.asm["cubin"]) for k in (*launched.values(), *direct)]
+            built = self._nvrtc + built
             into["assembly"] = built if len(str(built)) < MAX_ASSEMBLY_BYTES else []
 
 

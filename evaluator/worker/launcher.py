@@ -1,12 +1,14 @@
-"""Compiles CUDA C++ with NVRTC, and launches it through the driver at little cost in CPU time.
+"""Compiles CUDA C++ with NVRTC, and launches it, or a Triton kernel, at little cost in CPU time.
 
 A program imports this file as `evolve_cuda`, and an export holds a copy of it. So it needs only torch and
 cuda.bindings, and keeps to what GPU MODE and KernelBench allow in a file.
 """
 
 import ctypes
+import functools
 import json
 import re
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
-__all__ = ["checked", "compile_cuda"]
+__all__ = ["checked", "compile_cuda", "load_triton"]
 
 SCALARS: dict[str, Any] = {
     "bool": ctypes.c_bool,
@@ -42,6 +44,17 @@ template <int... codes> struct evolve_codes {{}};
 template <class... T> __device__ evolve_codes<evolve_code<T>...> evolve_signature(void (*)(T...));
 template <class T> __device__ char evolve_tag;
 """ + "".join(f"template <> constexpr int evolve_code<{name}> = {n};\n" for n, name in enumerate(SCALARS))
+TRITON_SCALARS = {
+    "i1": "bool",
+    "u1": "bool",
+    "i32": "int",
+    "u32": "unsigned",
+    "i64": "long long",
+    "u64": "unsigned long long",
+    "fp32": "float",
+    "fp64": "double",
+}
+TRITON_EXTRAS = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
 
 
 def compile_cuda(
@@ -61,11 +74,32 @@ def compile_cuda(
     tags = [f"&evolve_tag<decltype(evolve_signature({name}))>" for name in names]
     cubin, symbols = build(f"{REFLECTION}{macros}#line 1\n{source}", [target, *options], [*names, *tags])
     module = Module(cubin, clusters=major >= 9 and "__cluster_dims__" in source)
+    codes = ([int(code) for code in re.findall(rb"Li(\d+)E", symbols[tag])] for tag in tags)
     kernels = [
-        Kernel(module, name, symbols[name], symbols[tag], sizes.get(name, 0))
-        for name, tag in zip(names, tags, strict=True)
+        Kernel(module, name, symbols[name], each, sizes.get(name, 0))
+        for name, each in zip(names, codes, strict=True)
     ]
     return kernels if len(kernels) > 1 else kernels[0]
+
+
+def load_triton(compiled: Any) -> Callable[..., None]:
+    """Takes what a Triton kernel's `warmup` returns. Call the result as `kernel(grid, *arguments)`.
+
+    Leave out the arguments that were compiled in: each `tl.constexpr`, None, and any integer that was 1.
+    """
+    metadata = compiled.metadata
+    kinds = [kind for kind in compiled.src.signature.values() if kind != "constexpr"]
+    needs = [name for name in TRITON_EXTRAS if getattr(metadata, name, 0)] + ["clusters"] * (
+        metadata.num_ctas > 1
+    )
+    needs += [str(kind) for kind in kinds if kind[:1] != "*" and kind not in TRITON_SCALARS]
+    if needs:
+        raise TypeError(f"{compiled.name} uses {needs[0]}, so launch it through Triton")
+    codes = [POINTER if kind[0] == "*" else list(SCALARS).index(TRITON_SCALARS[kind]) for kind in kinds]
+    module = Module(compiled.asm["cubin"], clusters=False)
+    kernel = Kernel(module, compiled.name, compiled.name.encode(), codes, metadata.shared)
+    threads = 32 * metadata.num_warps
+    return lambda grid, *arguments: kernel(grid, threads, *arguments)
 
 
 def checked(error: Any, *values: Any) -> Any:
@@ -120,14 +154,18 @@ def use_context_of(device: int) -> None:
 
 
 class Kernel:
-    """Call it as `kernel(grid, block, *arguments)`. Grid and block are each an int or a tuple of up to 3."""
+    """Call it as `kernel(grid, block, *arguments)`. Grid and block are each an int or a tuple of up to 3.
 
-    def __init__(self, module: Module, name: str, symbol: bytes, tag: bytes, shared: int) -> None:
+    A launch usually finds the CPU's caches cold, so it calls as few different libraries as it can.
+    """
+
+    def __init__(self, module: Module, name: str, symbol: bytes, codes: Sequence[int], shared: int) -> None:
         self.module, self.name, self.symbol, self.shared = module, name, symbol, shared
-        codes = enumerate(re.findall(rb"Li(\d+)E", tag), 1)
-        parameters = [parameter(int(code), f"argument {n} of {name}") for n, code in codes]
-        self.types = tuple(ctype for ctype, _ in parameters)
+        parameters = [parameter(code, f"argument {n} of {name}") for n, code in enumerate(codes, 1)]
+        self.formats = [each for each, _ in parameters]
         self.converters = [convert for _, convert in parameters]
+        self.spare: dict[int, Arguments] = {}  # A launch takes it out, so two threads never share one.
+        self.only_gpu = torch.cuda.device_count() == 1
         self.functions: dict[int, Any] = {}
         self.function(torch.cuda.current_device())
 
@@ -140,18 +178,33 @@ class Kernel:
         return self.functions[device]
 
     def __call__(self, grid: int | Sequence[int], block: int | Sequence[int], *arguments: Any) -> None:
-        if len(arguments) != len(self.types):
-            raise TypeError(
-                f"{self.name} takes {len(self.types)} arguments after grid and block, not {len(arguments)}"
-            )
-        device = torch.cuda.current_device()
-        function = self.function(device)
-        values = tuple([convert(a, device) for convert, a in zip(self.converters, arguments, strict=True)])
+        if len(arguments) != len(self.formats):
+            raise TypeError(f"{self.name} takes {len(self.formats)} arguments, not {len(arguments)}")
+        device = 0 if self.only_gpu else torch.cuda.current_device()
+        function = self.functions[device] if device in self.functions else self.function(device)
+        packed = self.spare.pop(device, None) or Arguments(self.formats)
+        packed.write(*[convert(a, device) for convert, a in zip(self.converters, arguments, strict=True)])
         queue = torch._C._cuda_getCurrentRawStream(device)
-        packed = (values, self.types) if values else 0
-        (error,) = driver.cuLaunchKernel(function, *xyz(grid), *xyz(block), self.shared, queue, packed, 0)
+        launch = (*xyz(grid), *xyz(block), self.shared, queue, packed.address, 0)
+        (error,) = driver.cuLaunchKernel(function, *launch)
+        if error:  # Perhaps this thread had no context.
+            (error,) = driver.cuLaunchKernel(self.function(device), *launch)
+        self.spare[device] = packed
         if error:
             raise RuntimeError(f"{error.name} in launching {self.name} with grid {grid} and block {block}")
+
+
+class Arguments:
+    """Memory for a kernel's arguments, and the array of their addresses that the driver reads."""
+
+    def __init__(self, formats: list[str]) -> None:
+        formats = [*formats, "P", "P"]  # Triton adds up to two pointers to scratch memory, which stay null.
+        values = ctypes.create_string_buffer(struct.calcsize("".join(formats)))
+        ends = (struct.calcsize("".join(formats[:n])) for n in range(1, len(formats) + 1))
+        starts = [end - struct.calcsize(each) for end, each in zip(ends, formats, strict=True)]
+        self.pointers = (ctypes.c_void_p * len(starts))(*[ctypes.addressof(values) + at for at in starts])
+        self.address = ctypes.addressof(self.pointers)
+        self.write = functools.partial(struct.Struct("".join(formats[:-2])).pack_into, values, 0)
 
 
 def xyz(size: Any) -> tuple[int, ...]:
@@ -162,14 +215,14 @@ def xyz(size: Any) -> tuple[int, ...]:
     return (*size, 1, 1)[:3]
 
 
-def parameter(code: int, what: str) -> tuple[Any, Callable[[Any, int], Any]]:
-    """A parameter's ctypes type, and a function that converts an argument for it or refuses it."""
+def parameter(code: int, what: str) -> tuple[str, Callable[[Any, int], Any]]:
+    """A parameter's format for `struct`, and a function that converts an argument for it or refuses it."""
     if code == POINTER:
-        return ctypes.c_longlong, pointer(what)
+        return "P", pointer(what)
     if code > POINTER:
-        return None, struct(what, code - POINTER)
+        return f"{code - POINTER}s", record(what, code - POINTER)
     name, ctype = list(SCALARS.items())[code]
-    return ctype, real(what) if name in ("float", "double") else integer(what, name)
+    return ctype._type_, real(what) if name in ("float", "double") else integer(what, name)
 
 
 def pointer(what: str) -> Callable[[Any, int], int]:
@@ -185,12 +238,12 @@ def pointer(what: str) -> Callable[[Any, int], int]:
     return convert
 
 
-def struct(what: str, size: int) -> Callable[[Any, int], Any]:
-    def convert(value: Any, device: int) -> Any:
+def record(what: str, size: int) -> Callable[[Any, int], bytes]:
+    def convert(value: Any, device: int) -> bytes:
         if isinstance(value, driver.CUtensorMap) and size == 128:
-            return value
+            return ctypes.string_at(value.getPtr(), size)
         if isinstance(value, ctypes.Structure) and ctypes.sizeof(value) == size:
-            return value
+            return bytes(value)
         raise TypeError(f"{what} takes a ctypes.Structure or a CUtensorMap of {size} bytes")
 
     return convert

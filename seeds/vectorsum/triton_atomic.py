@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from evolve_cuda import load_triton
 
 # EVOLVE-BLOCK-START
 BLOCK = 4096  # knob: 1024, 2048, 4096, 8192, 16384, 32768
@@ -39,15 +40,15 @@ def sum_tiles(x, out, total, arrived, n: tl.int64, BLOCK: tl.constexpr, POLICY: 
 TOTAL = torch.zeros(1, dtype=torch.float64, device="cuda")
 ARRIVED = torch.zeros(1, dtype=torch.int32, device="cuda")
 
-# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
+# Compiled once and launched directly, which takes far less CPU time than a launch through the JIT.
 F32 = torch.float32
-KERNEL = sum_tiles.warmup(F32, F32, TOTAL, ARRIVED, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
+KERNEL = load_triton(sum_tiles.warmup(F32, F32, TOTAL, ARRIVED, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,)))
 
 
 def custom_kernel(data):
     x, out = data
     n = x.numel()
-    KERNEL[-(-n // BLOCK), 1, 1](x, out, TOTAL, ARRIVED, n, BLOCK, POLICY)
+    KERNEL(-(-n // BLOCK), x, out, TOTAL, ARRIVED, n)
     return out[0]
 
 

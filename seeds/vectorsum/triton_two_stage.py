@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from evolve_cuda import load_triton
 
 # EVOLVE-BLOCK-START
 BLOCK = 4096  # knob: 1024, 2048, 4096, 8192, 16384, 32768
@@ -35,10 +36,10 @@ def sum_partials(partials, out, n, BLOCK: tl.constexpr):
     tl.store(out, tl.sum(sums))
 
 
-# Compiled once and launched directly, which takes half the CPU time of a launch through the JIT.
+# Compiled once and launched directly, which takes far less CPU time than a launch through the JIT.
 F32 = torch.float32
-FIRST = sum_tiles.warmup(F32, F32, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,))
-SECOND = sum_partials.warmup(F32, F32, 0, 8192, num_warps=16, grid=(1,))
+FIRST = load_triton(sum_tiles.warmup(F32, F32, 0, BLOCK, POLICY, num_warps=WARPS, grid=(1,)))
+SECOND = load_triton(sum_partials.warmup(F32, F32, 0, 8192, num_warps=16, grid=(1,)))
 
 
 def custom_kernel(data):
@@ -46,8 +47,8 @@ def custom_kernel(data):
     n = x.numel()
     tiles = -(-n // BLOCK)
     partials = x.new_empty(tiles)
-    FIRST[tiles, 1, 1](x, partials, n, BLOCK, POLICY)
-    SECOND[1, 1, 1](partials, out, tiles, 8192)
+    FIRST(tiles, x, partials, n)
+    SECOND(1, partials, out, tiles)
     return out[0]
 
 

@@ -1,10 +1,14 @@
 """The launcher, inlined and with no GPU. NVRTC is real; only the driver is a stand-in."""
 
 import ctypes
+import struct
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from cuda.bindings import driver
+from triton.backends.compiler import GPUTarget
 
 from evolve.evaluator import inlining, rules
 from evolve.evaluator.worker import launcher
@@ -39,6 +43,13 @@ def launches(monkeypatch):
     return made
 
 
+def received(launch, *formats):
+    """The arguments, as the driver reads them."""
+    pointers = (ctypes.c_void_p * len(formats)).from_address(launch[9])
+    both = zip(formats, pointers, strict=True)
+    return [struct.unpack(each, ctypes.string_at(at, struct.calcsize(each)))[0] for each, at in both]
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -66,8 +77,9 @@ def test_other_programs_are_unchanged(program):
 def test_a_programs_names_and_the_launchers_stay_apart(launches, current_stream, stream):
     own = "Kernel = build = torch = driver = len = int = tuple = 5\nfrom evolve_cuda import compile_cuda\n"
     names = run(inline(own, current_stream=current_stream))
-    names["compile_cuda"](SOURCE, "typed<double>")((2, 3), 32, 1, 0.5)
-    assert launches[0][1:] == (2, 3, 1, 32, 1, 1, 0, stream, ((1.0, 0.5), (ctypes.c_double,) * 2), 0)
+    (typed := names["compile_cuda"](SOURCE, "typed<double>"))((2, 3), 32, 1, 0.5)
+    assert launches[0][:9] == (typed.symbol, 2, 3, 1, 32, 1, 1, 0, stream)
+    assert received(launches[0], "d", "d") == [1.0, 0.5]
     assert names["Kernel"] == 5 and "Module" not in names and tuple(launcher.__all__) == inlining.PUBLIC
 
 
@@ -91,8 +103,45 @@ def test_arguments_take_the_parameters_types_or_are_refused(launches):
     with pytest.raises(TypeError, match="up to 3"):
         mixed((1, 1, 1, 1), 1, *good)
     mixed(1, 1, *good)
-    types = (ctypes.c_longlong, ctypes.c_int, ctypes.c_size_t, ctypes.c_float, ctypes.c_bool, None)
-    assert [launch[9] for launch in launches] == [((0, *good[1:]), types)]
+    assert [received(launch, *"PiQf?", "8s") for launch in launches] == [[0, *good[1:5], bytes(good[5])]]
+
+
+def test_a_launch_during_another_has_arguments_of_its_own(launches, monkeypatch):
+    typed, seen = launcher.compile_cuda(SOURCE, "typed<int>"), []
+
+    def launch(*arguments):
+        if received(arguments, "i") == [1]:
+            typed(1, 1, 3, 4)
+        seen.append(received(arguments, "i", "i"))
+        return (0,)
+
+    monkeypatch.setattr(driver, "cuLaunchKernel", launch)
+    typed(1, 1, 0, 0)
+    typed(1, 1, 1, 2)
+    assert seen == [[0, 0], [3, 4], [1, 2]]
+
+
+@triton.jit
+def fill(out, count, value, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), value, mask=tl.arange(0, BLOCK) < count)
+
+
+def compiled_fill(value="fp32", **options):
+    signature = {"out": "*fp32", "count": "i64", "value": value, "BLOCK": "constexpr"}
+    source = triton.compiler.ASTSource(fill, signature, {"BLOCK": 256})
+    return triton.compile(source, GPUTarget("cuda", 90, 32), options)
+
+
+def test_a_triton_kernel_gets_its_arguments_and_null_for_scratch_memory(launches, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    (kernel := launcher.load_triton(compiled_fill(num_warps=2)))((5, 6), 4096, 2**40, 0.5)
+    assert launches[0][:7] == (b"fill", 5, 6, 1, 64, 1, 1)
+    assert received(launches[0], *"PqfPP") == [4096, 2**40, 0.5, 0, 0]
+    with pytest.raises(TypeError, match="takes 3 arguments, not 4"):
+        kernel(1, 4096, 1, 0.5, 256)
+    for needs, options in (("bf16", {"value": "bf16"}), ("cooperative", {"launch_cooperative_grid": True})):
+        with pytest.raises(TypeError, match=f"{needs}.*launch it through Triton"):
+            launcher.load_triton(compiled_fill(**options))
 
 
 def test_a_compile_error_gives_the_line_of_the_source(launches):
