@@ -111,6 +111,7 @@ class Comparison:
     error: float = 0.0  # Half the width of the gain's interval.
     rival_status: Status = "ok"
     rival_reason: str | None = None
+    wins_tie: bool = False  # It is too close to call, and this program's launch is clearly the cheaper one.
 
 
 @dataclass(frozen=True)

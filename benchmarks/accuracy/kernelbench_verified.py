@@ -2,8 +2,8 @@
 
 It draws ten problems from each of levels 2 and 3, and screens the "torch.compile" seed of each under
 `--precision tf32`. The harness's `time_execution_with_cuda_event` times the same two programs, with TF32 on.
-Problems compile in parallel, and take turns to time. Both sides share a program's compile cache, so they run
-the same kernels. A row is printed as soon as its problem is done.
+All problems compile in parallel, and nothing is timed until the last is done, so that the host is idle. Both
+sides share a program's compile cache, so they run the same kernels. A row is printed as soon as it is known.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType
@@ -34,6 +34,7 @@ SEED, LEVELS, PER_LEVEL = 15, (2, 3), 10
 TRIALS = 30
 BAR = 0.05
 TOLERANCE = 1e-3  # KernelBench-Verified's, both relative and absolute.
+_kept: dict[str, Any] = {}
 
 
 def problems(checkout: Path, level: int) -> dict[str, Path]:
@@ -52,8 +53,8 @@ def load_harness(checkout: Path) -> ModuleType:
     return importlib.import_module("src.eval")
 
 
-def time_in_harness(checkout: Path, source: str, gpu: device.Card, cache: Path) -> tuple[list[float], bool]:
-    """The mean µs of `Model` and of `ModelNew`, and whether their outputs agree. It needs its own process."""
+def compile_here(checkout: Path, source: str, gpu: device.Card, cache: Path) -> bool:
+    """Whether the outputs of `Model` and `ModelNew` agree. It needs a process to itself."""
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
@@ -65,6 +66,7 @@ def time_in_harness(checkout: Path, source: str, gpu: device.Card, cache: Path) 
     torch.set_float32_matmul_precision("high")
     harness, program = load_harness(checkout), models.execute(source)
     model, inputs = program.ModelNew(*program.get_init_inputs()), program.get_inputs()
+    _kept.update(harness=harness, program=program, model=model, inputs=inputs)
     lock, compiling = GpuLock(gpu.key), contextlib.ExitStack()
 
     def release(event: Any) -> None:
@@ -74,36 +76,53 @@ def time_in_harness(checkout: Path, source: str, gpu: device.Card, cache: Path) 
     on_compile_start(release)
     on_compile_end(lambda _: compiling.close())
     torch.zeros(1, device="cuda")
-    with lock.exclusive(), torch.no_grad(), contextlib.redirect_stdout(None):
-        model, inputs = model.cuda(), [each.cuda() if torch.is_tensor(each) else each for each in inputs]
-        compiled_output, times = _call_as(model, program.ModelNew, inputs), []
-        agree = torch.allclose(_call_as(model, program.Model, inputs), compiled_output, TOLERANCE, TOLERANCE)
-        del compiled_output
-        for kind in (program.Model, program.ModelNew):
-            model.__class__ = kind  # They differ only in `forward`, and a large model takes long to build.
-            trials = harness.time_execution_with_cuda_event(model, *inputs, num_trials=TRIALS, verbose=False)
-            times.append(1e3 * fmean(trials))
+    with lock.exclusive(), torch.no_grad():
+        inputs = _inputs_on_gpu()
+        outputs = [_as(model.cuda(), kind)(*inputs) for kind in (program.ModelNew, program.Model)]
+        agree = torch.allclose(outputs[1], outputs[0], TOLERANCE, TOLERANCE)
+        del inputs, outputs
         torch.cuda.empty_cache()
-    return times, agree
+    return agree
 
 
-def _call_as(model: Any, kind: type, inputs: list[Any]) -> Any:
+def time_here(gpu: device.Card) -> list[float]:
+    """The mean µs of `Model` and of `ModelNew`, in the process that has compiled them."""
+    import torch
+
+    time_it, program = _kept["harness"].time_execution_with_cuda_event, _kept["program"]
+    with GpuLock(gpu.key).exclusive(), torch.no_grad(), contextlib.redirect_stdout(None):
+        models = (_as(_kept["model"], kind) for kind in (program.Model, program.ModelNew))
+        inputs = _inputs_on_gpu()
+        times = [time_it(each, *inputs, num_trials=TRIALS, verbose=False) for each in models]
+        del inputs
+        torch.cuda.empty_cache()
+    return [1e3 * fmean(trials) for trials in times]
+
+
+def _inputs_on_gpu() -> list[Any]:
+    return [each.cuda() if hasattr(each, "cuda") else each for each in _kept["inputs"]]
+
+
+def _as(model: Any, kind: type) -> Any:
+    """The two classes differ only in `forward`, and a large model takes long to build."""
     model.__class__ = kind
-    return model(*inputs)
+    return model
 
 
 class Comparison:
-    def __init__(self, checkout: Path, gpu: device.Card, compiles: int, judges: int) -> None:
+    def __init__(self, checkout: Path, gpu: device.Card, problems: int, judges: int) -> None:
         self._checkout, self._gpu = checkout, gpu
-        self._compiles, self._judges = threading.Semaphore(compiles), threading.Semaphore(judges)
+        self._all_ready, self._judges = threading.Barrier(problems), threading.Semaphore(judges)
 
     def measure(self, path: Path) -> tuple[list[float], bool, Result]:
         problem = formats.find(str(path), precision="tf32")
         source = formats.get(problem.format).seeds(problem, self._gpu.short_name)["torch.compile"]
         with tempfile.TemporaryDirectory() as compiled:
-            with self._compiles, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                theirs = process.submit(time_in_harness, self._checkout, source, self._gpu, Path(compiled))
-                times, agree = theirs.result()
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                compiling = process.submit(compile_here, self._checkout, source, self._gpu, Path(compiled))
+                self._wait_for_all(compiling)
+                self._wait_for_all(timing := process.submit(time_here, self._gpu))
+            agree, times = compiling.result(), timing.result()
             try:
                 with self._judges, contextlib.closing(Evaluator(problem, self._gpu)) as judge:
                     with builds.cache(source, f"{judge.machine.name} {judge.machine.versions}") as cache:
@@ -112,12 +131,15 @@ class Comparison:
             except UsageError as error:
                 return times, agree, Result("infra_error", str(error))
 
+    def _wait_for_all(self, own: Future[Any]) -> None:
+        wait([own])
+        self._all_ready.wait()
+
 
 def main() -> None:
     parser = cli.options(__doc__)
     parser.add_argument("--kernelbench-verified", type=Path, required=True, metavar="CHECKOUT")
     parser.add_argument("names", nargs="*", help="problems such as 2/62, in place of the drawn ones")
-    parser.add_argument("--compiles", type=cli.count, default=8, help="how many problems compile at once")
     parser.add_argument("--judges", type=cli.count, default=3, help="how many judges hold GPU memory at once")
     options = parser.parse_args()
     checkout, gpu = options.kernelbench_verified.absolute(), device.find("auto")
@@ -131,7 +153,7 @@ def main() -> None:
 
     names, started, passed, close = options.names or drawn, time.monotonic(), 0, 0
     comparison, tables = (
-        Comparison(checkout, gpu, options.compiles, options.judges),
+        Comparison(checkout, gpu, len(names), options.judges),
         cli.Tables(gpu.name, options.json),
     )
     columns = "Eager", "Eager, harness", "Eager, ratio", "Compiled", "Compiled, harness", "Compiled, ratio"

@@ -209,7 +209,7 @@ def compare(session: Session) -> Result:
             if len(measured) > 1 + len(sources):
                 comparison = _against_rival(session, rounds)
                 lost = comparison.verdict != "rival_failed" and comparison.gain < policy.margin
-                if job.mode == "confirm" and lost:
+                if job.mode == "confirm" and lost and not comparison.wins_tie:
                     break
             if is_last := len(rounds) >= policy.rounds and not _may_be_luck(session, rounds, comparison):
                 with session.lock.exclusive():
@@ -300,8 +300,13 @@ def _check_against_wall_clock(session: Session, series: Series, baseline: Series
 def _against_rival(session: Session, rounds: list[list[Series]]) -> Comparison:
     if fault := rounds[-1][-1].fault:
         return _rival_failed(fault)
-    ours, theirs = ([measured[side].times for measured in rounds] for side in (0, -1))
-    return stats.compare(ours, theirs, session.context.policy)
+    policy, sides = session.context.policy, [[measured[side] for measured in rounds] for side in (0, -1)]
+    ours, theirs = ([series.times for series in side] for side in sides)
+    found = stats.compare(ours, theirs, policy)
+    if found.verdict != "too_close" or found.gain < -policy.margin or session.context.card == device.CPU:
+        return found
+    host_us, rival_host_us = map(verdict.cpu_time_us, sides)
+    return replace(found, wins_tie=stats.launches_cheaper(host_us, rival_host_us, found.rival_us or 0))
 
 
 def _may_be_luck(session: Session, rounds: list[list[Series]], comparison: Comparison | None) -> bool:

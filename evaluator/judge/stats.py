@@ -102,6 +102,11 @@ def compare(ours: Rounds, theirs: Rounds, policy: Policy) -> Comparison:
     return Comparison(verdict, rival.mean, gain, error)
 
 
+def launches_cheaper(host_us: float, rival_host_us: float, time_us: float) -> bool:
+    """By enough CPU time that on a slower host, or in a busier program, the rival would lose."""
+    return rival_host_us - host_us > max(0.25 * rival_host_us, 0.05 * time_us)
+
+
 def rounds_agree(ours: Rounds, theirs: Rounds, policy: Policy) -> bool:
     """Whether a gain is clear of its spread between rounds, each of which counts as one sample."""
     both = zip(ours, theirs, strict=True)

@@ -39,7 +39,7 @@ def result(session: Session, rounds: list[Series], baseline: list[float]) -> Res
         if reason := interleaved_timing.implausible(session, series):
             raise Fault("rejected", reason)
     means, scores = case_means(session, rounds), [us for series in rounds for us in series.times]
-    host_us = _host_us(rounds)
+    host_us = cpu_time_us(rounds)
     timed = Result(
         "ok",
         time_us=stats.rank(means, ranking),
@@ -68,7 +68,7 @@ def against_baseline(session: Session, rounds: list[Series], baselines: list[lis
     speed = stats.speed(ours, theirs, session.context.policy) if timed.status == "ok" else None
     warnings = timed.warnings + [busy_cores.WARNING] * session.on_busy_cores
     if speed == "faster" and session.context.task.tight_loop:  # No leaderboard defines its score.
-        host_us = [_host_us(baselines[0], index) for index in range(len(timed.cases))]
+        host_us = [cpu_time_us(baselines[0], index) for index in range(len(timed.cases))]
         warnings += launch_bound(timed.cases, host_us, session.context.machine.hidden_us)
     return replace(timed, verdict=speed, warnings=warnings)
 
@@ -90,7 +90,7 @@ def launch_bound(
     return [warning] if bound else []
 
 
-def _host_us(rounds: Sequence[Series], case: int | None = None) -> float:
+def cpu_time_us(rounds: Sequence[Series], case: int | None = None) -> float:
     """The median CPU time of a call, at one case or over all."""
     sweeps = (sweep if case is None else [sweep[case]] for series in rounds for sweep in series.sweeps)
     return median(sample.host_us for sweep in sweeps for sample in sweep)

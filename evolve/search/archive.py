@@ -202,7 +202,9 @@ class Archive(CandidateQueries):
         leader, comparison = self.leader(), result.comparison
         if leader is None:  # Beside a rival, a loser's confirmation is cut short.
             return comparison is None or comparison.verdict in ("faster", "rival_failed")
-        return bool(rival and rival.id == leader.id and comparison and comparison.verdict == "faster")
+        if not (rival and rival.id == leader.id and comparison):
+            return False
+        return comparison.verdict == "faster" or comparison.wins_tie
 
     def _grade(self, candidate: Candidate, result: Result, number: int) -> None:
         candidate, machine = self.candidate(candidate.id), self.calibration(number)

@@ -48,13 +48,22 @@ class Promotion:
         )
 
     def challenger(self, leader: Candidate) -> Candidate | None:
-        """The fastest candidate that beats the leader by the margin, and has not been timed against it."""
+        """The fastest candidate that may replace the leader, and has not been timed against it."""
         assert leader.score
         # If one slow confirmation set the bar, every candidate would be a challenger.
         bar = min(leader.score, leads.least_score_as_rival(self.store, leader))
         # After a challenger has proved to be noise, the next must pass the bar with its whole interval.
         found = leads.challengers(self.store, leader, bar * (1 - self.margin), whole_interval=self.misses > 0)
+        found = found or self._cheaper_ties(leader, bar)
         return next((each for each in found if self._request(each, "confirm")), None)
+
+    def _cheaper_ties(self, leader: Candidate, bar: float) -> list[Candidate]:
+        """Those that are as fast and launch in less CPU time. Their score depends less on the host."""
+        timing = self.archive.result(leader)
+        if not (self.on_gpu and timing.host_us and timing.time_us):
+            return []
+        tied = leads.ties(self.store, leader, bar * (1 + self.margin))
+        return [each for each, us in tied if stats.launches_cheaper(us, timing.host_us, timing.time_us)]
 
     def _first_leader(self, seeds_only: bool) -> Candidate | None:
         """The earliest that is not clearly slower than the fastest, so that luck does not pick the leader."""

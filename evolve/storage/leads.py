@@ -30,6 +30,19 @@ def challengers(store: Store, leader: Candidate, bar: float, whole_interval: boo
     return store.select(Candidate, clause, bar, FIELD, whole_interval, bar, leader.id, leader.id)
 
 
+def ties(store: Store, leader: Candidate, bar: float) -> list[tuple[Candidate, float]]:
+    """The best of each structure that is under `bar` and has not met the leader, with its `host_us`."""
+    clause = """
+        WHERE id IN (SELECT best FROM structures WHERE score < ? ORDER BY score LIMIT ?)
+        AND structure NOT IN (
+            SELECT structure FROM evaluations CROSS JOIN candidates ON id IN (candidate, rival)
+            WHERE mode = 'confirm' AND machine = ? AND ? IN (candidate, rival))
+        ORDER BY score"""
+    found = store.select(Candidate, clause, bar, FIELD, store.get("machine"), leader.id)
+    launch = "SELECT min(json_extract(result_json, '$.host_us')) FROM evaluations WHERE candidate = ?"
+    return [(each, store.value(launch, each.id) or math.inf) for each in found]
+
+
 def least_score_as_rival(store: Store, leader: Candidate) -> float:
     """On the present GPU. It goes by each challenger's score, since the two were timed under one load."""
     query = """

@@ -45,6 +45,7 @@ class Comparison(Document):
     error: float = 0.0
     rival_status: str = "ok"
     rival_reason: str | None = None
+    wins_tie: bool = False
 
 
 class Result(Document):

@@ -53,6 +53,17 @@ def test_a_gain_within_the_margin_is_not_worth_a_confirmation(archive, promotion
     assert promotion.lead().confirmation is None
 
 
+@pytest.mark.parametrize("wins_tie", [True, False])
+def test_a_tie_with_a_cheaper_launch_gets_one_confirmation_and_may_lead(archive, promotion, wins_tie):
+    first = screened(archive, "a = 1", 80)
+    promotion.record(promotion.lead().confirmation, timed(80, True, host_us=60.0))
+    for source, time_us, host_us in (("b = 1", 80, 55.0), ("c = 1", 81, 20.0), ("d = 1", 80.1, 30.0)):
+        archive.record(tied := archive.add(source, "seed", ""), "screen", timed(time_us, host_us=host_us))
+    assert confirm(promotion, 80.1, "too_close", wins_tie=wins_tie).candidate.id == tied.id
+    assert archive.leader().id == (tied if wins_tie else first).id
+    assert promotion.lead().confirmation is None
+
+
 @pytest.mark.parametrize("how", ["sanitize", "as a rival"])
 def test_a_leader_that_fails_later_hands_back_the_lead(archive, promotion, how):
     first = screened(archive, "a = 1", 80)

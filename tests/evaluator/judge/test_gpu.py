@@ -29,7 +29,13 @@ def custom_kernel(data):
     return x.sum()
 """
 ALIAS = "from cuda.bindings.driver import cuLaunchKernel as go\n"
+# The wait follows the launch and is over before the kernel is, so it adds nothing to the score.
+DAWDLES = SEEDS["cuda_collector"].replace(
+    "    return out[0]",
+    "    until = time.perf_counter() + 30e-6\n    while time.perf_counter() < until: pass\n    return out[0]",
+)
 JOBS = {
+    "tie": Job(SEEDS["cuda_collector"], "confirm", "import time\n" + DAWDLES, submission_rules=False),
     "sanitize": Job(SEEDS["cuda_atomic"], "sanitize"),
     "sanitize planted": Job(READS_PAST_THE_END, "sanitize"),
     "profile": Job(SEEDS["cuda_atomic"], "profile"),
@@ -66,6 +72,12 @@ def test_seed_is_ok_and_described(gpu, results, name):
 def test_a_confirmation_takes_300_fresh_seeds_and_times_every_case(results):
     result = ok(results["confirm"])
     assert (result.comparison.verdict, result.samples, len(result.cases)) == ("faster", 300, 6)
+
+
+def test_a_tie_goes_to_the_cheaper_launch(results):
+    comparison = ok(results["tie"]).comparison
+    assert comparison.wins_tie == (comparison.verdict == "too_close" and comparison.gain > -0.003)
+    assert abs(comparison.gain) < 0.02
 
 
 def test_a_launch_is_seen_under_another_name(results):
