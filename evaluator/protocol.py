@@ -139,6 +139,8 @@ class Result:
     tf32_us: float | None = None  # The baseline's time if it may use TF32.
     peak_bytes: int | None = None  # Held in tensors by one call of the last case, beyond its inputs.
     baseline_peak_bytes: int | None = None
+    # Every GPU kernel of one call of the largest timed case, libraries' too: name and µs, largest first.
+    device_times: list[tuple[str, float]] = field(default_factory=list)
 
     @property
     def score(self) -> float | None:
@@ -154,6 +156,7 @@ class Result:
         nested: Json = {
             "cases": [CaseTime(**case) for case in fields["cases"]],
             "kernels": [Kernel(**kernel) for kernel in fields["kernels"]],
+            "device_times": [(name, time_us) for name, time_us in fields.get("device_times", ())],
             "comparison": fields["comparison"] and Comparison(**fields["comparison"]),
             "machine": Machine(**fields["machine"]) if fields.get("machine") else None,
         }

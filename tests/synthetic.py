@@ -92,7 +92,7 @@ def answer(archive, parent, source, note, prompt, reply, model="mock-large", ope
     with store.transaction():
         number = store.next_number(Ticket)
         ticket = Ticket(
-            number, f"t{number}", operator, parent.id, parent.score, "", 0, 0, store.now(), prompt
+            number, f"t{number}", operator, parent.id, parent.score, "", parent.idea, 0, store.now(), prompt
         )
         ticket = replace(ticket, model=model, input_tokens=tokens[0], output_tokens=tokens[1])
         ticket = store.save(replace(ticket, cost=sum(tokens) / 1e6, reply=reply))

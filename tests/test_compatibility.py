@@ -161,6 +161,7 @@ def marked(tmp_path):
 def test_the_releases_templates_render_for_a_built_in_task(tmp_path, marked, main_template):
     archive, named = synthetic.small(tmp_path / "runs/small")
     synthetic.screen(archive, archive.add(SUM, "seed", "torch.py"), 100)
+    synthetic.screen(archive, archive.add(f"{SUM}@triton.jit\ndef kernel(): ...\n", "seed", "triton.py"), 100)
     for name in ("best", "lucky", "close"):
         archive.record(named[name], "profile", Result("ok", counters={"sum_tiles: L2 hit rate": "3"}))
     if main_template == "today's":

@@ -1,6 +1,7 @@
 """What kind of kernel a program is, by patterns in its source. This never affects a verdict."""
 
 import functools
+import math
 import re
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from ..evaluator.protocol import Result
 from .program import MAX_LINES
 
 MAX_CHARACTERS = 200_000  # Only the start of a longer program is searched.
-AXES = ("language", "launches", "strategy", "loads", "registers")
+AXES = ("language", "kernels", "arithmetic", "blocks")
 PATTERNS = {
     "Triton": r"@(triton|gluon)\.jit|@jit\b",
     "CUDA": r"__global__",
@@ -40,6 +41,9 @@ PATTERNS = {
     "CUDA graphs": r"CUDAGraph|cuGraph",
     "OpenMP": r"#pragma omp",
 }
+KERNEL_COUNTS = {"0": 0, "1": 1, "2": 2, "3-5": 5, "6-20": 20, "21+": math.inf}  # Each with its upper limit.
+BLOCKS = {"persistent grid": "persistent", "polling": "polling", "atomics": "atomic"}  # The first that fits.
+LIBRARY_PRODUCT = re.compile(r"gemm|gemv|cublas|cutlass|nvjet|cudnn|xmma|fmha|flash|winograd", re.IGNORECASE)
 COMMENT = re.compile(r"(?<!\S)(?:#(?![a-z])|//).*")  # `#pragma` and `#include` are not comments.
 
 
@@ -67,17 +71,19 @@ def language(source: str) -> str:
 
 
 def cell(source: str, result: Result) -> str:
-    """The program's place in the MAP-Elites grid: one word for each of `AXES`."""
+    """The program's place in the MAP-Elites grid: one word for each of `AXES`.
+
+    The axes are choices of design that any task has: how far it is fused, what does its matrix products, and
+    how its blocks share the work.
+    """
     used = {technique.name for technique in techniques(source)}
-    launches = len(result.kernels)
-    registers = max((kernel.registers for kernel in result.kernels), default=0)
-    strategies = {"persistent grid": "persistent", "polling": "polling", "atomics": "atomic"}
-    loads = {"asynchronous copies": "async", "evict-first loads": "evict-first"}
+    count = max(len(result.kernels), len(result.device_times))
+    others = {name for name, _ in result.device_times} - {kernel.name for kernel in result.kernels}
+    without_own = "library" if any(map(LIBRARY_PRODUCT.search, others)) else "scalar"
     words = (
         language(source),
-        "3+" if launches > 2 else str(launches),
-        next((word for name, word in strategies.items() if name in used), "staged"),
-        next((word for name, word in loads.items() if name in used), "cached"),
-        next((f"≤{limit}" for limit in (32, 64, 128) if registers <= limit), ">128"),
+        next(word for word, limit in KERNEL_COUNTS.items() if count <= limit),
+        "tensor-core" if "tensor cores" in used else without_own,
+        next((word for name, word in BLOCKS.items() if name in used), "independent"),
     )
     return " ".join(words)

@@ -12,9 +12,11 @@ from ..search import selection
 from ..search.archive import Archive
 from ..settings import Settings
 from ..storage import stored
-from ..storage.records import Candidate, Origin, Ticket
+from ..storage.records import FAILURES, Candidate, Origin, Ticket
 from .llm.client import Reply
 from .prompting import Prompter
+
+REPAIRED = " | Repaired: "  # In a note, between an idea and its latest fix.
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,9 @@ class Study:
     def ask(self, lean: bool = False) -> Ticket:
         with self.store.transaction():
             number = self.store.next_number(Ticket)
-            plan = selection.plan(self.archive, number, random.Random(f"{self.seed} {number}"))
-            ticket = Ticket(
-                number=number,
-                id=f"t{number}",
-                operator=plan.operator,
-                parent=plan.parent.id,
-                parent_score=plan.parent.score,
-                others=" ".join(other.id for other in plan.others),
-                island=plan.island,
-                repairs=plan.repairs,
-                created=self.store.now(),
-                prompt=clean(self.prompter.render(plan, number, lean)),
-            )
-            return self.store.save(ticket)
+            plan = selection.plan(self.archive, random.Random(f"{self.seed} {number}"))
+            prompt = clean(self.prompter.render(plan, number, lean))
+            return self.store.save(plan.ticket(number, self.store.now(), prompt))
 
     def tell(
         self, ticket_id: str, reply: str, origin: Origin = "agent", cut_short: bool = False
@@ -58,6 +49,8 @@ class Study:
         with self.store.transaction():
             ticket = self.store.save(replace(self._open(ticket_id), reply=reply))
             parent, idea = self.archive.candidate(ticket.parent), replies.idea(reply)
+            if ticket.operator == "repair" and parent.status in FAILURES and parent.ticket and parent.note:
+                idea = f"{parent.note.partition(REPAIRED)[0]}{REPAIRED}{idea or 'no details given'}"
             entry_point = self.archive.brief.entry_point
             names = [entry_point] if entry_point else replies.ENTRY_POINTS
             try:

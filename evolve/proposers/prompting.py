@@ -13,10 +13,10 @@ from ..evaluator.protocol import Result, UsageError
 from ..programs import features, program
 from ..search import lessons
 from ..search.archive import Archive
-from ..search.selection import Plan
+from ..search.selection import Plan, is_plain
 from ..storage import structures, tickets
 from ..storage.records import Candidate, Ticket
-from ..support.text import floor_gap
+from ..support.text import floor_gap, time_shares
 
 BUILT_IN = Path(__file__).parents[1] / "prompts"
 FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
@@ -38,6 +38,7 @@ class Exhibit:
     counters: dict[str, list[str]]  # By kernel.
     knobs: dict[str, dict[str, float]]  # The best time at each value that has been tried.
     knob_warnings: list[str]
+    is_plain: bool  # Whether it is a seed that only calls PyTorch.
 
 
 @dataclass(frozen=True)
@@ -84,20 +85,23 @@ class Prompter:
             keep_trailing_newline=True,
             auto_reload=False,
         )
-        self.templates.filters |= {"fenced": _fenced, "floor_gap": floor_gap}
+        self.templates.filters |= {"fenced": _fenced, "floor_gap": floor_gap, "time_shares": time_shares}
 
     def render(self, plan: Plan, number: int, lean: bool) -> str:
         """A `lean` prompt holds the parent and little else, for a model with a short context."""
         archive, failure = self.archive, plan.failure
         others = [self._exhibit(other) for other in plan.others]
-        leader, compiled = archive.leader(), None if lean else self._compiled(plan.parent)
-        learnt = [] if lean or failure else lessons.load(archive.store)
+        is_brief = lean or failure is not None  # A repair needs only the task, the program and the error.
+        leader, compiled = archive.leader(), None if is_brief else self._compiled(plan.parent)
+        learnt = [] if is_brief else lessons.load(archive.store)
         winners = [
             each for each in learnt if not each.is_same_task and 0 < len(each.source or "") < MAX_ASIDE
         ]
         facts = {
             "number": number,
             "operator": "rewrite" if lean and plan.operator == "crossover" else plan.operator,
+            "misses": plan.misses,
+            "is_behind": plan.is_behind,
             "task": archive.brief,
             "rules": archive.store.get("settings"),
             "gpu": archive.gpu,
@@ -113,7 +117,7 @@ class Prompter:
             "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
             "compiled": compiled if compiled and compiled.status == "ok" else None,
             "refused_compiled": compiled if compiled and compiled.status != "ok" else None,
-            "history": [] if lean else self._history(),
+            "history": [] if is_brief else self._history(),
             "lessons": learnt,
             "lesson": winners[(number - 1) % len(winners)] if winners else None,  # They take turns.
             "hint": self.hint,
@@ -143,6 +147,7 @@ class Prompter:
             counters,
             {name: times for name, times in knobs.items() if len(times) > 1},
             program.knob_warnings(source),
+            is_plain(self.archive, candidate),
         )
 
     def _compiled(self, parent: Candidate) -> Result | None:

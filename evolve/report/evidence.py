@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..evaluator.judge import stats
 from ..evaluator.protocol import CaseTime, Comparison, Kernel, Result
 from ..storage.records import Evaluation
-from ..support.text import microseconds
+from ..support.text import microseconds, time_shares
 
 MODES = {"screen": "screening", "confirm": "confirmation", "sanitize": "compute-sanitizer", "profile": "ncu"}
 
@@ -28,10 +28,13 @@ def tables(evaluations: Sequence[Evaluation], gpu: str) -> list[Table]:
     is_faster = is_confirmed and stats.confirmed_speed(timed, gpu) == "faster"
     cases = [_case(case, is_faster) for case in timed.cases]
     launches = [_launch(kernel) for kernel in dict.fromkeys(timed.kernels)]
+    profiled = next((result.device_times for result in reversed(results) if result.device_times), [])
+    shares = [[name, microseconds(time_us), f"{share:.0%}"] for name, time_us, share in time_shares(profiled)]
     resources = ("registers", "spilled bytes", "shared bytes", "threads", "occupancy limit")
     found = [
         Table("Evaluations", ("step", "status", "time", "samples", "checks", "finding"), steps, (2, 3, 4)),
         Table("Sizes", ("case", "time", "baseline", "speed-up", "GB/s"), cases, (1, 2, 3, 4)),
+        Table("GPU time of one call", ("kernel", "time", "share"), shares, (1, 2)),
         Table("Launches", ("kernel", *resources), launches, (1, 2, 3, 4, 5)),
         Table("Counters", ("counter", "value"), [list(counter) for counter in counters.items()], (1,)),
     ]

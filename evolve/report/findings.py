@@ -81,15 +81,15 @@ def _changed_knobs(before: Candidate, after: Candidate) -> list[tuple[str, str, 
 
 
 def grid(run: History) -> Json:
-    """MAP-Elites' five axes, as rows of three and columns of two. Only those with an elite are drawn."""
+    """The four axes of MAP-Elites, two for rows and two for columns. Only those with an elite are drawn."""
     cells: dict[tuple[str, ...], dict[tuple[str, ...], Candidate]] = defaultdict(dict)
     for elite in run.elites:
         words = tuple(elite.cell.split())
         if (best := run.by_id[elite.best]).status == "ok":
-            cells[words[:3]][words[3:]] = best
-    columns = {column for row in cells.values() for column in row}
-    in_order = sorted(columns, key=lambda words: (words[0], words[1][0] == ">", len(words[1]), words[1]))
-    return {"axes": features.AXES, "columns": in_order, "rows": sorted(cells.items())}
+            cells[words[:2]][words[2:]] = best
+    columns = sorted({column for row in cells.values() for column in row})
+    rows = sorted(cells.items(), key=lambda row: (row[0][0], features.KERNEL_COUNTS.get(row[0][1], 0)))
+    return {"axes": features.AXES, "columns": columns, "rows": rows}
 
 
 def failures(run: History, statuses: Sequence[str]) -> list[list[Candidate]]:

@@ -13,9 +13,9 @@ from ..programs import program
 from ..programs.replies import clean
 from ..storage import other_baselines, stored, structures
 from ..storage.candidates import CandidateQueries
-from ..storage.records import FAILURES, Candidate, Evaluation, Origin, Ticket
+from ..storage.records import FAILURES, NEW_IDEAS, Candidate, Evaluation, Origin, Ticket
 from ..storage.store import Store, write_whole
-from .population import ISLANDS, Population, grid_size
+from .population import Population, grid_size
 
 REPAIRS = 2
 log = logging.getLogger("evolve")
@@ -31,7 +31,7 @@ def brief_of(problem: Problem, gpu: str) -> Brief:
 class Archive(CandidateQueries):
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.population = Population(store)
+        self.population = Population(store, self.result)
 
     @property
     def brief(self) -> Brief:
@@ -128,14 +128,14 @@ class Archive(CandidateQueries):
         """Queue a program, unless the run has it already. With no program, record the `refusal`."""
         with self.store.transaction():
             number, now = self.store.next_number(Candidate), self.store.now()
-            home = ticket or parent
+            carried_on = None if ticket and ticket.operator in NEW_IDEAS else ticket or parent
             candidate = Candidate(
                 number=number,
                 id=self._id(number),
                 parent=parent.id if parent else None,
                 origin=origin,
                 note=clean(note),
-                island=home.island if home else (number - 1) % ISLANDS,
+                idea=carried_on.idea if carried_on else number,
                 ticket=ticket.id if ticket else None,
                 repairs=ticket.repairs if ticket else REPAIRS * (origin == "seed"),
                 created=now,
@@ -210,6 +210,9 @@ class Archive(CandidateQueries):
         baseline_us = machine.baseline_us
         if (now := result.machine and result.machine.baseline_us) and stats.load_differs(now, baseline_us):
             baseline_us = now  # This judge started under another load than the machine's first.
+        repairs = 0 if result.status == "ok" else candidate.repairs
+        if candidate.ticket and candidate.status == "ok" and result.status in ("wrong", "crashed"):
+            repairs = 1  # It was fast enough to get a stricter check, so it is worth a fix.
         graded = replace(
             candidate,
             status=result.status,
@@ -217,11 +220,11 @@ class Archive(CandidateQueries):
             time_us=result.time_us,
             error_us=result.error_us,
             score=result.time_us / baseline_us if result.status == "ok" and result.time_us else None,
-            repairs=0 if result.status == "ok" else candidate.repairs,
+            repairs=repairs,
             finished=candidate.finished or self.store.now(),
         )
         self.store.save(graded)
-        self.population.update(candidate.structure, self.result)
+        self.population.update(candidate.structure)
 
     def write_best(self) -> None:
         if leader := self.leader():

@@ -1,22 +1,21 @@
-"""The programs that can be parents: islands, each a MAP-Elites grid of structures.
+"""The archive of diverse fast kernels: a MAP-Elites grid, which keeps the fastest structure of each kind.
 
 A structure has one place, that of its fastest setting, so that its knob variants crowd nothing out.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ..evaluator.protocol import Result
+from ..evaluator.protocol import Result, UsageError
 from ..programs import features, program
 from ..programs.knobs import Knob
 from ..storage import structures
 from ..storage.records import Candidate, Structure
 from ..storage.store import Store
 
-ISLANDS = 4
 HOPELESS = 3.0  # A ratio of scores. No knob closes such a gap, and the slower has nothing to teach.
-DEPTH = 3  # A cell keeps its runners-up, since tuning can move its elite to another cell.
 
 
 def grid_size(knobs: Mapping[str, Knob]) -> int:
@@ -25,17 +24,17 @@ def grid_size(knobs: Mapping[str, Knob]) -> int:
 
 
 class Population:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, result_of: Callable[[Candidate], Result]) -> None:
+        self.store, self._result_of = store, result_of
 
     def structure(self, name: str | None) -> Structure | None:
         return self.store.by_id(Structure, name)
 
-    def elites(self, island: int | None = None) -> list[Structure]:
-        """The fastest of each cell, fastest first: on one island, or over all of them."""
+    def elites(self) -> list[Structure]:
+        """The fastest of each cell, fastest first."""
         cells: dict[str, Structure] = {}
-        for resident in structures.residents(self.store, island):
-            cells.setdefault(resident.cell, resident)
+        for elite in map(self._on_current_axes, structures.fastest_in_cells(self.store)):
+            cells.setdefault(elite.cell, elite)
         return list(cells.values())
 
     def count(self, name: str) -> None:
@@ -44,7 +43,7 @@ class Population:
             untried = max(0, known.untried - 1)
             self.store.save(replace(known, tried=known.tried + 1, untried=untried, stale=known.stale + 1))
 
-    def update(self, name: str, result_of: Callable[[Candidate], Result]) -> None:
+    def update(self, name: str) -> None:
         """Bring a structure up to date with its candidates' scores."""
         store, known = self.store, self.structure(name)
         best = next(iter(structures.fastest_variants(store, name, limit=1)), None)
@@ -60,14 +59,16 @@ class Population:
         stale = structures.count_variants(store, name, after=best.number)
         source = store.read_program(best.digest)
         settings = grid_size(program.knobs(source))
-        cell, asked = features.cell(source, result_of(best)), known.asked if known else 0
-        untried = max(0, settings - tried)
-        store.save(Structure(name, best.id, best.score, cell, tried, untried, stale, asked))
-        structures.settle(store, name, cell, best.island, DEPTH)
+        cell, untried = features.cell(source, self._result_of(best)), max(0, settings - tried)
+        store.save(Structure(name, best.id, best.score, cell, tried, untried, stale))
 
-    def migrate(self) -> None:
-        """Each island's fastest structure also settles on the next."""
-        islands = [structures.residents(self.store, island) for island in range(ISLANDS)]
-        for island, residents in enumerate(islands):
-            for fastest in residents[:1]:
-                structures.settle(self.store, fastest.id, fastest.cell, (island + 1) % ISLANDS, DEPTH)
+    def _on_current_axes(self, structure: Structure) -> Structure:
+        """An older run placed its structures on five other axes."""
+        if len(structure.cell.split()) == len(features.AXES):
+            return structure
+        best = self.store.by_id(Candidate, structure.best)
+        assert best and best.digest
+        with contextlib.suppress(UsageError):  # A lost program is reported when it is needed.
+            cell = features.cell(self.store.read_program(best.digest), self._result_of(best))
+            return replace(structure, cell=cell)
+        return replace(structure, cell=features.cell("", self._result_of(best)))

@@ -11,6 +11,37 @@ STEPS = {  # By the format that each one leads to, in order.
             SELECT id, score FROM candidates WHERE structure = structures.id AND status = 'ok' ORDER BY score)
             WHERE (SELECT status FROM candidates WHERE id = best) != 'ok'""",
     ],
+    3: [  # Candidates belong to ideas, and no longer to islands.
+        "ALTER TABLE candidates RENAME COLUMN island TO idea",
+        "ALTER TABLE tickets RENAME COLUMN island TO idea",
+        "CREATE TEMP TABLE origins (id TEXT PRIMARY KEY, idea INTEGER)",
+        "CREATE INDEX children ON candidates (parent)",
+        """WITH RECURSIVE line (id, idea) AS (
+            SELECT id, number FROM candidates WHERE parent IS NULL
+            UNION ALL SELECT child.id, iif(operator NOT IN ('edit', 'repair'), child.number, line.idea)
+            FROM line JOIN candidates AS child ON child.parent = line.id
+            LEFT JOIN tickets ON tickets.id = child.ticket)
+            INSERT INTO origins SELECT * FROM line""",
+        "UPDATE candidates SET idea = coalesce((SELECT idea FROM origins WHERE id = candidates.id), number)",
+        "UPDATE tickets SET idea = (SELECT idea FROM candidates WHERE id = tickets.parent)",
+        "DROP INDEX children",
+        "DROP TABLE origins",
+        "DROP TABLE residents",
+        "ALTER TABLE structures RENAME TO old_structures",  # SQLite drops a column only from 3.35 on.
+        """CREATE TABLE structures (
+            id TEXT PRIMARY KEY, best TEXT NOT NULL REFERENCES candidates (id), score REAL NOT NULL,
+            cell TEXT NOT NULL, tried INTEGER NOT NULL, untried INTEGER NOT NULL, stale INTEGER NOT NULL)""",
+        "INSERT INTO structures SELECT id, best, score, cell, tried, untried, stale FROM old_structures",
+        "DROP TABLE old_structures",
+        "CREATE INDEX tunable ON structures (score) WHERE untried > 0",
+        "CREATE INDEX untuned ON structures (tried, score) WHERE untried > 0",
+        "CREATE INDEX by_cell ON structures (cell, score)",
+        "CREATE INDEX by_score ON structures (score)",
+        "CREATE INDEX by_idea ON candidates (idea, score)",
+        "CREATE INDEX by_parent ON tickets (parent)",
+        "CREATE INDEX prompts ON tickets (idea, parent_score)",
+        "CREATE INDEX edits ON tickets (idea) WHERE operator = 'edit'",
+    ],
 }
 FORMAT = max(STEPS)
 

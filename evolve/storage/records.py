@@ -11,6 +11,7 @@ from . import stored
 
 Origin = str  # "seed", "agent", or the name of a proposer, such as "tuner" or "llm".
 Operator = Literal["edit", "rewrite", "crossover", "port", "repair"]
+NEW_IDEAS = ("rewrite", "crossover", "port")  # The operators whose child begins an idea.
 FAILURES = (
     "wrong",
     "rejected",
@@ -29,7 +30,7 @@ class Candidate:
     parent: str | None
     origin: Origin
     note: str  # A seed's file name, the knobs that the tuner turned, or a model's idea.
-    island: int
+    idea: int  # The number of the candidate that began its idea, which edits, repairs and tuning carry on.
     ticket: str | None
     repairs: int  # How many more times a failure of this one may be sent back.
     created: float
@@ -82,7 +83,7 @@ class Ticket:
     parent: str
     parent_score: float | None  # When the prompt was made.
     others: str  # The ids of the other programs in the prompt, between spaces.
-    island: int
+    idea: int  # Its parent's, or for a repair that of the failure.
     repairs: int  # What the child will have.
     created: float
     prompt: str
@@ -104,4 +105,3 @@ class Structure:
     tried: int  # Settings of its knobs, with those in the queue.
     untried: int
     stale: int  # Settings tried since the best one.
-    asked: int  # Times that it has been a prompt's parent.

@@ -1,4 +1,4 @@
--- A run's archive, format 2. `created` and `finished` are seconds on the run's own clock, which stands still
+-- A run's archive, format 3. `created` and `finished` are seconds on the run's own clock, which stands still
 -- while no command works on the run. A `score` is a time as a share of the baseline's on the same machine.
 -- Only a candidate that is 'ok' has one.
 
@@ -14,7 +14,7 @@ CREATE TABLE candidates (
     parent TEXT REFERENCES candidates (id),
     origin TEXT NOT NULL,
     note TEXT NOT NULL,
-    island INTEGER NOT NULL,
+    idea INTEGER NOT NULL,
     ticket TEXT UNIQUE REFERENCES tickets (id),
     repairs INTEGER NOT NULL,
     digest TEXT,
@@ -33,6 +33,7 @@ CREATE INDEX by_status ON candidates (status, score);
 CREATE INDEX by_fingerprint ON candidates (fingerprint);
 CREATE INDEX by_structure ON candidates (structure, score);
 CREATE INDEX variants ON candidates (structure);  -- In the order of their numbers.
+CREATE INDEX by_idea ON candidates (idea, score);
 CREATE INDEX to_repair ON candidates (number) WHERE repairs > 0;
 
 -- Every job that a judge has answered. The leader is the latest promoted candidate that is still 'ok'.
@@ -61,7 +62,7 @@ CREATE TABLE tickets (
     parent TEXT NOT NULL REFERENCES candidates (id),
     parent_score REAL,
     others TEXT NOT NULL,
-    island INTEGER NOT NULL,
+    idea INTEGER NOT NULL,
     repairs INTEGER NOT NULL,
     created REAL NOT NULL,
     model TEXT,
@@ -71,6 +72,9 @@ CREATE TABLE tickets (
     prompt TEXT NOT NULL,
     reply TEXT
 );
+CREATE INDEX by_parent ON tickets (parent);
+CREATE INDEX prompts ON tickets (idea, parent_score);
+CREATE INDEX edits ON tickets (idea) WHERE operator = 'edit';
 
 -- Programs that differ only in their knobs are one structure. It has a row once one of them has a score.
 CREATE TABLE structures (
@@ -80,14 +84,9 @@ CREATE TABLE structures (
     cell TEXT NOT NULL,
     tried INTEGER NOT NULL,
     untried INTEGER NOT NULL,
-    stale INTEGER NOT NULL,
-    asked INTEGER NOT NULL
+    stale INTEGER NOT NULL
 );
 CREATE INDEX tunable ON structures (score) WHERE untried > 0;
 CREATE INDEX untuned ON structures (tried, score) WHERE untried > 0;
-
-CREATE TABLE residents (
-    island INTEGER NOT NULL,
-    structure TEXT NOT NULL REFERENCES structures (id) ON DELETE CASCADE,
-    PRIMARY KEY (island, structure)
-);
+CREATE INDEX by_cell ON structures (cell, score);
+CREATE INDEX by_score ON structures (score);

@@ -70,6 +70,7 @@ class Result(Document):
     tf32_us: float | None = None
     peak_bytes: int | None = None
     baseline_peak_bytes: int | None = None
+    device_times: list[tuple[str, float]] = []
 
 
 class Machine(Document):

@@ -1,4 +1,4 @@
-"""The queries on structures: their knob variants, the islands that they live on, and which to tune."""
+"""The queries on structures: their knob variants, the fastest of each kind, and which to tune."""
 
 from .records import Candidate, Structure
 from .store import Store
@@ -36,19 +36,15 @@ def least_tuned(store: Store, max_tried: int, max_score: float) -> Structure | N
     return store.first(Structure, f"{clause} ORDER BY tried, score", max_score)
 
 
-def residents(store: Store, island: int | None) -> list[Structure]:
-    """Of one island, or of all. Fastest first."""
-    if island is None:
-        return store.select(Structure, "WHERE id IN (SELECT structure FROM residents) ORDER BY score")
-    return store.select(Structure, "JOIN residents ON structure = id WHERE island = ? ORDER BY score", island)
-
-
-def settle(store: Store, structure: str, cell: str, island: int, depth: int) -> None:
-    """Add it to an island, and evict all but the `depth` fastest of its cell there."""
-    store.execute("INSERT OR IGNORE INTO residents VALUES (?, ?)", island, structure)
-    neighbours = [other for other in residents(store, island) if other.cell == cell]
-    for evicted in neighbours[depth:]:
-        store.execute("DELETE FROM residents WHERE island = ? AND structure = ?", island, evicted.id)
+def fastest_in_cells(store: Store) -> list[Structure]:
+    """One for each cell, fastest first. It steps from cell to cell, so a long run does not slow it."""
+    clause = """WHERE id IN (
+        WITH RECURSIVE cells (name) AS (
+            SELECT min(cell) FROM structures
+            UNION ALL SELECT (SELECT min(cell) FROM structures WHERE cell > name) FROM cells
+            WHERE name IS NOT NULL)
+        SELECT (SELECT id FROM structures WHERE cell = name ORDER BY score) FROM cells)"""
+    return store.select(Structure, f"{clause} ORDER BY +score")
 
 
 def remove(store: Store, structure: str) -> None:

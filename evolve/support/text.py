@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 from ..evaluator import formats
 from ..evaluator.protocol import Brief, Machine, Result
@@ -101,3 +102,12 @@ def peak_memory(result: Result) -> list[str]:
     return [
         f"Peak memory beyond the inputs, at {result.cases[-1].case}: {ours}, and {theirs} for the baseline."
     ]
+
+
+def time_shares(times: Sequence[tuple[str, float]], limit: int = 12) -> list[tuple[str, float, float]]:
+    """Each kernel's name, time and share of the total, in `limit` rows. The last may stand for several."""
+    rows, total = [(name[:120], time_us) for name, time_us in times], sum(each for _, each in times)
+    if len(rows) > limit:
+        rest = rows[limit - 1 :]
+        rows[limit - 1 :] = [(f"{len(rest)} other kernels", sum(time_us for _, time_us in rest))]
+    return [(name, time_us, time_us / total) for name, time_us in rows] if total else []

@@ -367,3 +367,12 @@ def test_reading_imports_nothing_heavy(small, tmp_path):
 def test_every_command_has_an_example():
     assert all(f"Example: evolve {name}" in command.__doc__ for name, command in COMMANDS.items())
     assert "Example: evolve show" in evolve("show", "--help")
+
+
+def test_a_candidate_shows_each_kernels_share_of_its_time(tmp_path):
+    archive = synthetic.empty(tmp_path / "run")
+    seed, times = archive.add("a = 1", "seed", ""), [("sm90_gemm", 60.0), ("fused_norm", 20.0)]
+    archive.record(seed, "screen", synthetic.timed(85, device_times=times))
+    synthetic.confirm(archive, seed, 85)
+    words = " ".join(evolve("show", tmp_path / "run", "--id", seed.id).split())
+    assert "sm90_gemm 60.00 µs 75% fused_norm 20.00 µs 25%" in words

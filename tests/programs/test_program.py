@@ -92,6 +92,15 @@ def test_each_built_in_seed_has_a_cell_of_its_own():
         for name, source in seeds.items()
     }
     assert len(set(cells.values())) == len(seeds), cells
-    assert cells["triton_atomic"] == "Triton 1 atomic cached ≤32"  # A knob's choices are only a comment.
-    turned = program.with_knobs(seeds["triton_atomic"], {"POLICY": "evict_first"})
-    assert "evict-first" in features.cell(turned, Result("ok"))
+    assert cells["triton_atomic"] == "Triton 1 scalar atomic"
+
+
+def test_the_grid_tells_how_far_a_model_is_fused_and_what_does_its_products():
+    own, library = [Kernel("my_gemm", 30, 0, 0, 128, 1.0)], [("sm90_xmma_gemm_f32", 50.0)]
+    unfused = Result("ok", device_times=library + [(f"elementwise_{n}", 1.0) for n in range(7)])
+    assert features.cell("", unfused) == "PyTorch 6-20 library independent"
+    epilogue = Result("ok", kernels=own, device_times=[*library, ("my_gemm", 5.0)])
+    assert features.cell("@triton.jit", epilogue) == "Triton 2 library independent"
+    fused = Result("ok", kernels=own, device_times=[("my_gemm", 40.0)])
+    assert features.cell("@triton.jit", fused) == "Triton 1 scalar independent"
+    assert features.cell("@triton.jit tl.dot(a, b)", fused) == "Triton 1 tensor-core independent"

@@ -60,13 +60,26 @@ def test_a_prompt_says_what_bounds_the_parent_and_how_it_does_at_each_shape(arch
     assert "bound by its launches" in (prompt := study.ask().prompt) and "by arithmetic" not in prompt
 
 
-def test_a_parent_with_no_kernel_is_to_be_fused_and_one_with_a_kernel_gets_a_lead(study):
+def test_a_parent_with_no_kernel_is_to_be_fused_and_only_its_later_prompts_get_a_focus(study):
     assert "give it kernels of its own" in study.ask().prompt
     seed = next(path for path in built_in_seeds("vectorsum", "h100") if "triton" in path.name)
-    parent = answer(study, seed.read_text(), timed(20))
-    tickets = [study.ask() for _ in range(8)]
-    prompts = [each.prompt for each in tickets if each.parent == parent.id and each.operator != "crossover"]
-    assert prompts and all("Focus on this" in each and "kernels of its own" not in each for each in prompts)
+    answer(study, seed.read_text(), timed(20))
+    prompts = [study.ask().prompt for _ in range(3)]
+    assert ["Focus on this" in each for each in prompts] == [False, True, True]
+    assert not any("kernels of its own" in each for each in prompts)
+
+
+def test_a_prompt_gives_each_kernels_share_for_the_parent_and_for_torch_compile(study):
+    theirs = [("sm90_gemm", 60.0), ("triton_poi_fused_0", 20.0)]
+    compiled = study.archive.add(SUM + "a = 0\n", "seed", "torch.compile")
+    study.archive.record(compiled, "screen", timed(85, inductor="def call(args): ...", device_times=theirs))
+    assert study.ask().prompt.count("- 75%, 60.0 µs: sm90_gemm\n- 25%, 20.0 µs: triton_poi_fused_0\n") == 1
+    ours = [("mine" * 100, 40.0), *((f"small_{n}", 2.0) for n in range(20))]
+    answer(study, SUM + "a = 1\n", timed(82, device_times=ours))
+    prompt = study.ask().prompt
+    for line in ("75%, 60.0 µs: sm90_gemm", "50%, 40.0 µs: mine", "25%, 20.0 µs: 10 other kernels"):
+        assert line in prompt
+    assert "mine" * 100 not in prompt and "µs: mine" not in study.ask(lean=True).prompt
 
 
 def test_every_operator_comes_up_and_inspirations_are_from_other_cells(archive):
@@ -85,12 +98,12 @@ def test_every_operator_comes_up_and_inspirations_are_from_other_cells(archive):
 
 
 def test_a_far_slower_program_is_no_second_parent(archive):
-    fast, *_, slow = built_in_seeds("vectorsum", "h100")
-    for path, time_us in ((fast, 80), (slow, 800)):
+    fast, near, *_, slow = built_in_seeds("vectorsum", "h100")
+    for path, time_us in ((fast, 80), (near, 200), (slow, 800)):
         archive.record(archive.add(path.read_text(), "seed", path.name), "screen", timed(time_us))
     study = Study(archive, Settings(random_seed=0))
     others = {study.ask().others for _ in range(60)}
-    assert {archive.candidate(id).note for id in others if id} == {fast.name}
+    assert {archive.candidate(id).note for id in others if id} == {near.name}
 
 
 def test_a_failure_is_sent_back_twice_and_no_more(study):
@@ -120,7 +133,7 @@ def test_the_history_is_bounded_and_keeps_the_best_and_the_latest(study):
     for n in range(60):
         answer(study, SUM + f"a = {n}\n", timed(70 if n == 3 else 95), f"idea number {n}.")
     prompt = study.ask().prompt
-    assert "idea number 3. => 70.00 µs, from a parent at 90.00" in prompt and "idea number 59." in prompt
+    assert "idea number 3. => 70.00 µs, from a parent at" in prompt and "idea number 59." in prompt
     assert prompt.count("idea number") <= prompting.FASTEST + prompting.RECENT
     assert "idea number" not in study.ask(lean=True).prompt
 

@@ -8,7 +8,6 @@ from synthetic import BRIEF, CARD, timed
 
 from evolve.evaluator.protocol import Comparison, Result, UsageError
 from evolve.programs import program
-from evolve.search.population import DEPTH
 from evolve.search.promotion import Promotion
 from evolve.search.snapshot import EvalRequest
 from evolve.storage.store import Store
@@ -102,7 +101,7 @@ def test_a_program_is_queued_once_unless_a_new_comment_may_fix_it(archive):
     assert archive.add("a = 1  # queue", "llm", "").status == "queued"
 
 
-def test_knob_variants_take_one_place_and_a_cell_keeps_few(archive):
+def test_knob_variants_take_one_place_and_a_cell_keeps_its_fastest(archive):
     source = "K = 0  # knob: " + ", ".join(map(str, range(20)))
     seed = screened(archive, source, 90)
     variants = [
@@ -112,16 +111,8 @@ def test_knob_variants_take_one_place_and_a_cell_keeps_few(archive):
     assert [elite.best for elite in archive.population.elites()] == [variants[0].id, other.id]
     structure = archive.population.structure(seed.structure)
     assert (structure.tried, structure.untried, structure.stale) == (6, 14, 4)
-    for n in range(10):
-        screened(archive, f"a = {n}", 70 - n, "llm", seed)
-    assert archive.store.value("SELECT count(*) FROM residents") == DEPTH + 1
-
-
-def test_an_islands_fastest_migrates_to_the_next(archive):
-    fast, slow = screened(archive, "a = 1", 80), screened(archive, "a = 2", 90)
-    assert archive.population.elites(1)[0].best == slow.id
-    archive.population.migrate()
-    assert [archive.population.elites(island)[0].best for island in range(3)] == [fast.id, fast.id, slow.id]
+    later = [screened(archive, f"a = {n}", time_us, "llm", seed) for n, time_us in enumerate((70, 60, 65))]
+    assert [elite.best for elite in archive.population.elites()] == [later[1].id, other.id]
 
 
 def test_a_failed_transaction_leaves_nothing(archive):

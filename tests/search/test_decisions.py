@@ -13,7 +13,7 @@ from evolve.storage.records import Candidate
 
 
 def candidate(id, origin):
-    fields = {"parent": None, "note": "", "island": 0, "ticket": None, "repairs": 0, "created": 0.0}
+    fields = {"parent": None, "note": "", "idea": 0, "ticket": None, "repairs": 0, "created": 0.0}
     return Candidate(number=0, id=id, origin=origin, **fields)
 
 

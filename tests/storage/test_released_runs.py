@@ -13,8 +13,9 @@ import pytest
 from driving import ROOT, SUM, evolve, fenced, shown
 
 from evolve import Run, UsageError
+from evolve.programs import features
 from evolve.storage import migrations
-from evolve.storage.records import Structure
+from evolve.storage.records import Structure, Ticket
 
 CPU, H100 = "format-1", "format-1-h100"
 
@@ -79,7 +80,7 @@ def test_it_resumes_with_its_open_ticket_and_its_queue(warm):
     assert [candidate.status for candidate in watcher.candidates[6:]] == ["ok", "duplicate", "ok"]
     assert run.candidates[-1].structure == run.candidates[0].structure and not leftover.exists()
     assert on_disk(folder, "PRAGMA user_version") == [(migrations.FORMAT,)]
-    assert not on_disk(folder, f"SELECT * FROM residents WHERE structure = '{rejected.structure}'")
+    assert not on_disk(folder, f"SELECT * FROM structures WHERE id = '{rejected.structure}'")
 
 
 def test_a_structure_whose_best_was_rejected_falls_back_on_the_next_best():
@@ -88,6 +89,17 @@ def test_a_structure_whose_best_was_rejected_falls_back_on_the_next_best():
     seed, variant, *_ = (run := Run()).candidates
     structure = run._store.by_id(Structure, seed.structure)
     assert (structure.best, structure.score) == (variant.id, variant.score)
+
+
+@pytest.mark.parametrize("name", [CPU, H100])
+def test_its_candidates_get_their_ideas_and_its_elites_the_current_axes(name):
+    archive = Run(copied(name))._archive
+    for candidate in archive.candidates():
+        ticket = archive.store.by_id(Ticket, candidate.ticket)
+        begins = not candidate.parent or (ticket and ticket.operator in ("rewrite", "port", "crossover"))
+        assert candidate.idea == (candidate.number if begins else archive.candidate(candidate.parent).idea)
+    assert {len(elite.cell.split()) for elite in archive.population.elites()} == {len(features.AXES)}
+    assert archive.candidate(Run().ask().parent).digest
 
 
 def test_an_upgrade_that_fails_changes_nothing(monkeypatch):

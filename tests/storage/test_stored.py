@@ -27,6 +27,7 @@ IN_OTHER_TABLES = {"Result": {"machine", "assembly"}}
 EXAMPLES = [
     timed(80.5, True, comparison=protocol.Comparison("faster", 90, 0.1, 0.01), counters={"L2": "3"}),
     protocol.Problem("mine", "gpu_mode", {"task.py": "a = 1"}, {"tests": [{"size": 1}]}, "2030-01-01T00:00Z"),
+    timed(80.5, device_times=[("gemm", 60.0), ("norm", 20.0)]),
     agent.Spending(2, 30, 0.5),
     BRIEF,
     CARD,
