@@ -12,11 +12,9 @@ from ..search import selection
 from ..search.archive import Archive
 from ..settings import Settings
 from ..storage import stored
-from ..storage.records import FAILURES, Candidate, Origin, Ticket
+from ..storage.records import Candidate, Origin, Ticket
 from .llm.client import Reply
 from .prompting import Prompter
-
-REPAIRED = " | Repaired: "  # In a note, between an idea and its latest fix.
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,6 @@ class Study:
         with self.store.transaction():
             ticket = self.store.save(replace(self._open(ticket_id), reply=reply))
             parent, idea = self.archive.candidate(ticket.parent), replies.idea(reply)
-            if ticket.operator == "repair" and parent.status in FAILURES and parent.ticket and parent.note:
-                idea = f"{parent.note.partition(REPAIRED)[0]}{REPAIRED}{idea or 'no details given'}"
             entry_point = self.archive.brief.entry_point
             names = [entry_point] if entry_point else replies.ENTRY_POINTS
             try:

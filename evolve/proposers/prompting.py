@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -15,7 +15,7 @@ from ..search import lessons
 from ..search.archive import Archive
 from ..search.selection import Plan, is_plain
 from ..storage import structures, tickets
-from ..storage.records import Candidate, Ticket
+from ..storage.records import FAILURES, Candidate, Ticket
 from ..support.text import floor_gap, time_shares
 
 BUILT_IN = Path(__file__).parents[1] / "prompts"
@@ -113,7 +113,7 @@ class Prompter:
                 for other in others
                 if not lean and (len(other.source) < MAX_ASIDE or plan.operator == "crossover")
             ],
-            "failure": failure,
+            "failure": failure and replace(failure, note=self._idea(failure)),
             "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
             "compiled": compiled if compiled and compiled.status == "ok" else None,
             "refused_compiled": compiled if compiled and compiled.status != "ok" else None,
@@ -166,7 +166,17 @@ class Prompter:
     def _history(self) -> list[Attempt]:
         machine = self.archive.machine
         rows = tickets.history(self.archive.store, machine.baseline_us if machine else None, RECENT, FASTEST)
-        return [Attempt(*row) for row in rows]
+        return [Attempt(self._idea(self.archive.candidate(id)), *outcome) for id, *outcome in rows]
+
+    def _idea(self, candidate: Candidate) -> str:
+        """A repair's own note names only its fix, so the note of the first attempt goes ahead of it."""
+        first, store = candidate, self.archive.store
+        while (ticket := store.by_id(Ticket, first.ticket)) and ticket.operator == "repair":
+            parent = self.archive.candidate(ticket.parent)
+            if parent.status not in FAILURES or not parent.ticket:
+                break
+            first = parent
+        return candidate.note if first is candidate else f"{first.note} | Repaired: {candidate.note}"
 
 
 def _fenced(text: str, label: str = "") -> str:

@@ -21,10 +21,10 @@ REPAIRED = f"""status IN {FAILURES} AND EXISTS (
 def history(store: Store, baseline_us: float | None, latest: int, fastest: int) -> list[Any]:
     """The latest ideas and those behind the fastest structures, oldest first, as rows for `Attempt`.
 
-    A failure that has been repaired is left out, since its repair stands for the idea.
+    Each starts with its candidate's id. A repaired failure is left out, since its repair stands for it.
     """
     query = f"""
-        SELECT note, status, reason, tuned_score * ?1, parent_score * ?1, settings FROM ({OUTCOMES})
+        SELECT child_id, status, reason, tuned_score * ?1, parent_score * ?1, settings FROM ({OUTCOMES})
         WHERE note != '' AND status != 'duplicate' AND NOT ({REPAIRED}) AND number IN (
             SELECT number FROM (
                 SELECT candidates.number FROM tickets CROSS JOIN candidates ON ticket = tickets.id
