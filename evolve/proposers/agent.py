@@ -36,20 +36,9 @@ class Study:
     def ask(self, lean: bool = False) -> Ticket:
         with self.store.transaction():
             number = self.store.next_number(Ticket)
-            plan = selection.plan(self.archive, number, random.Random(f"{self.seed} {number}"))
-            ticket = Ticket(
-                number=number,
-                id=f"t{number}",
-                operator=plan.operator,
-                parent=plan.parent.id,
-                parent_score=plan.parent.score,
-                others=" ".join(other.id for other in plan.others),
-                island=plan.island,
-                repairs=plan.repairs,
-                created=self.store.now(),
-                prompt=clean(self.prompter.render(plan, number, lean)),
-            )
-            return self.store.save(ticket)
+            plan = selection.plan(self.archive, random.Random(f"{self.seed} {number}"))
+            prompt = clean(self.prompter.render(plan, number, lean))
+            return self.store.save(plan.ticket(number, self.store.now(), prompt))
 
     def tell(
         self, ticket_id: str, reply: str, origin: Origin = "agent", cut_short: bool = False

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -13,10 +13,10 @@ from ..evaluator.protocol import Result, UsageError
 from ..programs import features, program
 from ..search import lessons
 from ..search.archive import Archive
-from ..search.selection import Plan
+from ..search.selection import Plan, is_plain
 from ..storage import structures, tickets
-from ..storage.records import Candidate, Ticket
-from ..support.text import floor_gap
+from ..storage.records import FAILURES, Candidate, Ticket
+from ..support.text import floor_gap, time_shares
 
 BUILT_IN = Path(__file__).parents[1] / "prompts"
 FASTEST, RECENT = 10, 20  # Ideas in a prompt's history.
@@ -38,6 +38,7 @@ class Exhibit:
     counters: dict[str, list[str]]  # By kernel.
     knobs: dict[str, dict[str, float]]  # The best time at each value that has been tried.
     knob_warnings: list[str]
+    is_plain: bool  # Whether it is a seed that only calls PyTorch.
 
 
 @dataclass(frozen=True)
@@ -84,20 +85,23 @@ class Prompter:
             keep_trailing_newline=True,
             auto_reload=False,
         )
-        self.templates.filters |= {"fenced": _fenced, "floor_gap": floor_gap}
+        self.templates.filters |= {"fenced": _fenced, "floor_gap": floor_gap, "time_shares": time_shares}
 
     def render(self, plan: Plan, number: int, lean: bool) -> str:
         """A `lean` prompt holds the parent and little else, for a model with a short context."""
         archive, failure = self.archive, plan.failure
         others = [self._exhibit(other) for other in plan.others]
-        leader, compiled = archive.leader(), None if lean else self._compiled(plan.parent)
-        learnt = [] if lean or failure else lessons.load(archive.store)
+        is_brief = lean or failure is not None  # A repair needs only the task, the program and the error.
+        leader, compiled = archive.leader(), None if is_brief else self._compiled(plan.parent)
+        learnt = [] if is_brief else lessons.load(archive.store)
         winners = [
             each for each in learnt if not each.is_same_task and 0 < len(each.source or "") < MAX_ASIDE
         ]
         facts = {
             "number": number,
             "operator": "rewrite" if lean and plan.operator == "crossover" else plan.operator,
+            "misses": plan.misses,
+            "is_behind": plan.is_behind,
             "task": archive.brief,
             "rules": archive.store.get("settings"),
             "gpu": archive.gpu,
@@ -109,11 +113,11 @@ class Prompter:
                 for other in others
                 if not lean and (len(other.source) < MAX_ASIDE or plan.operator == "crossover")
             ],
-            "failure": failure,
+            "failure": failure and replace(failure, note=self._idea(failure)),
             "failed_reply": self._reply(failure) if failure and not failure.digest and not lean else None,
             "compiled": compiled if compiled and compiled.status == "ok" else None,
             "refused_compiled": compiled if compiled and compiled.status != "ok" else None,
-            "history": [] if lean else self._history(),
+            "history": [] if is_brief else self._history(),
             "lessons": learnt,
             "lesson": winners[(number - 1) % len(winners)] if winners else None,  # They take turns.
             "hint": self.hint,
@@ -143,6 +147,7 @@ class Prompter:
             counters,
             {name: times for name, times in knobs.items() if len(times) > 1},
             program.knob_warnings(source),
+            is_plain(self.archive, candidate),
         )
 
     def _compiled(self, parent: Candidate) -> Result | None:
@@ -161,7 +166,17 @@ class Prompter:
     def _history(self) -> list[Attempt]:
         machine = self.archive.machine
         rows = tickets.history(self.archive.store, machine.baseline_us if machine else None, RECENT, FASTEST)
-        return [Attempt(*row) for row in rows]
+        return [Attempt(self._idea(self.archive.candidate(id)), *outcome) for id, *outcome in rows]
+
+    def _idea(self, candidate: Candidate) -> str:
+        """A repair's own note names only its fix, so the note of the first attempt goes ahead of it."""
+        first, store = candidate, self.archive.store
+        while (ticket := store.by_id(Ticket, first.ticket)) and ticket.operator == "repair":
+            parent = self.archive.candidate(ticket.parent)
+            if parent.status not in FAILURES or not parent.ticket:
+                break
+            first = parent
+        return candidate.note if first is candidate else f"{first.note} | Repaired: {candidate.note}"
 
 
 def _fenced(text: str, label: str = "") -> str:
