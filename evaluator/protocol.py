@@ -81,6 +81,7 @@ class Job:
     assembly: bool = False  # Send back PTX and cubins.
     with_compiled: bool = False  # If it passes, also time `torch.compile`, and the baseline with TF32.
     leader_us: tuple[float, ...] = ()  # The leader's time in each ranked case, which scales a screening.
+    device_times: bool = False  # Also run it once under torch's profiler.
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from . import (
 from .calibration import calibrate
 from .gpu_lock import GpuLock
 from .interleaved_timing import Series
+from .kept_trials import KeptTrials
 from .session import JudgeContext, Session
 from .worker_handle import WorkerHandle
 
@@ -37,7 +38,8 @@ SCREEN_SECONDS = 2.0
 ROUND_SECONDS = 6.0
 PREPARING_SECONDS = 4.0  # What a job takes to start, compile and test, while others are timed.
 CLOCK_SAMPLES = 30  # Needed to reject a reported time. On fewer, a busy CPU can look like a false report.
-CLEAR_LOSS = 1.02  # A screening stops early once the program is surely this many times the time to beat.
+CLEAR_LOSS = 1.005  # A screening stops early once the program is surely this many times the time to beat.
+ROUT = 1.25  # It needs only three samples, if each is this many times the time to beat.
 
 
 class Judge:
@@ -54,7 +56,7 @@ class Judge:
                 warnings += task_check.examine(task)
                 torch.cuda.empty_cache()
             machine = floor.estimate(task, machine)
-            self.context = JudgeContext(card, task, forks, machine)
+            self.context = JudgeContext(card, task, forks, machine, KeptTrials(task))
             if task.compiled and task.compiled_is_baseline:
                 warnings += other_baselines.take_faster(self.context, lock)
             try:
@@ -81,6 +83,7 @@ class Judge:
                 result = self._attempt(job)
             if reasons.ran_out_of_gpu_memory(result):
                 with memory_lock.exclusive():
+                    self.context.kept.give_up()
                     torch.cuda.empty_cache()
                     result = self._attempt(job)
             heap.release_gpu_cache()
@@ -157,10 +160,11 @@ def screen(session: Session) -> Result:
 
     def enough(times: list[float]) -> bool:
         if len(times) < policy.fewest:
-            return False
+            return min(times) > ROUT * bar_us
         so_far = stats.estimate(times, policy)
         return len(times) >= policy.most or so_far.mean - 3 * so_far.standard_error > CLEAR_LOSS * bar_us
 
+    session.kept_trial = context.kept.supply(job.source)
     with session.start_worker(job.source) as worker:
         _check(session, worker, timed=cases)
         (series,) = interleaved_timing.run(session, [worker], cases, enough, SCREEN_SECONDS)
@@ -170,11 +174,11 @@ def screen(session: Session) -> Result:
                 beside = _start_baseline(session, stack, context.task.baseline)
                 series, baseline = _time_with_baseline(session, series, beside, policy.most)
                 _check_against_wall_clock(session, series, baseline)
+        device_times = _device_times(session, worker, cases[-1])
     result = verdict.result(session, [series], [context.baseline[at] for at in places])
     assert result.time_us and result.error_us is not None
-    return replace(
-        result, time_us=scale * result.time_us, error_us=scale * result.error_us, baseline_us=baseline_us
-    )
+    scaled = replace(result, time_us=scale * result.time_us, error_us=scale * result.error_us)
+    return replace(scaled, baseline_us=baseline_us, device_times=device_times)
 
 
 def compare(session: Session) -> Result:
@@ -183,7 +187,7 @@ def compare(session: Session) -> Result:
     policy, ranked = context.policy, context.task.ranked()
     samples = math.ceil((policy.confirmed if job.mode == "confirm" else policy.compared) / policy.rounds)
     rounds: list[list[Series]] = []  # In each: the program, the baseline's forms, and any rival.
-    comparison, smaller = None, []
+    comparison, smaller, device_times = None, [], []
     peaks: tuple[int | None, int | None] = None, None
     _run_as_script(session)
     session.look_at_cores()
@@ -220,9 +224,10 @@ def compare(session: Session) -> Result:
                     for worker in (workers[0], fastest) if context.task.shows_memory else ():
                         worker.call(session.trial(ranked[-1]), "plain", memory=True)
                     peaks = workers[0].peak_bytes, fastest.peak_bytes
+                device_times = _device_times(session, workers[0], ranked[-1])
     baselines = _fastest_first(session, rounds, len(sources))
     result = verdict.against_baseline(session, [measured[0] for measured in rounds], baselines)
-    result = replace(result, peak_bytes=peaks[0], baseline_peak_bytes=peaks[1])
+    result = replace(result, peak_bytes=peaks[0], baseline_peak_bytes=peaks[1], device_times=device_times)
     return replace(result, comparison=comparison, cases=smaller + result.cases)
 
 
@@ -250,6 +255,17 @@ def _check(session: Session, worker: WorkerHandle, tests: bool = True, timed: Se
             if fault.status == "wrong" and passed:
                 raise Fault("wrong", fault.reason + reasons.passed_before(order[:passed])) from None
             raise
+
+
+def _device_times(session: Session, worker: WorkerHandle, case: Case) -> list[tuple[str, float]]:
+    """The worker's last call. A profiler that fails here is no fault of the program's."""
+    if session.job.device_times and session.context.card != device.CPU:
+        try:
+            worker.call(session.trial(case), "plain", device_times=True)
+        except Fault as fault:
+            if fault.status == "wrong":
+                raise
+    return worker.device_times
 
 
 def _run_as_script(session: Session) -> None:

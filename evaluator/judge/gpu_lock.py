@@ -1,6 +1,9 @@
 """The GPU lock: many jobs may share it to run their tests, but a job that is timing holds it exclusively.
 
 The locks are files, so they hold between threads and between runs alike, and die with their holder.
+
+A job that shares the lock mostly waits for the driver, and many can do that at once. So the jobs that want to
+time close a gate together, and go one after another. Then all that have gathered at the gate go in together.
 """
 
 from __future__ import annotations
@@ -30,7 +33,8 @@ class GpuLock:
         # Not TMPDIR, which a scheduler gives each job afresh.
         shared = os.getenv("EVOLVE_LOCK_DIR", "/tmp")
         folder = Path(shared if os.access(shared, os.W_OK) else tempfile.gettempdir())
-        self._gate, self._file = (_open(folder / f"evolve-{card}.{name}") for name in ("gate", "lock"))
+        files = (_open(folder / f"evolve-{card}.{name}") for name in ("gate", "queue", "lock"))
+        self._gate, self._queue, self._file = files
         self._name, self._held, self._urgent = card, fcntl.LOCK_UN, urgent
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
@@ -55,12 +59,16 @@ class GpuLock:
         if kind == self._held:
             return
         fcntl.flock(self._file, fcntl.LOCK_UN)
+        fcntl.flock(self._gate, fcntl.LOCK_UN)
         _holders.pop(self, None)
+        if kind == fcntl.LOCK_EX:
+            self._acquire(self._gate, fcntl.LOCK_SH)
         if kind != fcntl.LOCK_UN:
-            if not self._urgent:  # A waiter holds the gate, so new sharers cannot starve it.
-                self._acquire(self._gate, fcntl.LOCK_EX)
+            line = self._queue if kind == fcntl.LOCK_EX else self._gate
+            if not self._urgent:
+                self._acquire(line, fcntl.LOCK_EX)
             self._acquire(self._file, kind)
-            fcntl.flock(self._gate, fcntl.LOCK_UN)
+            fcntl.flock(line, fcntl.LOCK_UN)
             _holders[self] = self._name
         self._held = kind
 
@@ -82,8 +90,8 @@ class GpuLock:
             log.warning(f"Waiting for another evolve run to let go of the {device}: only one times at once.")
 
     def close(self) -> None:
-        os.close(self._gate)
-        os.close(self._file)
+        for fd in (self._gate, self._queue, self._file):
+            os.close(fd)
 
 
 def _open(path: Path) -> int:

@@ -1,7 +1,7 @@
 """What one job works with: the GPU, the task, and the programs that it has started."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..device import CPU, Card
@@ -10,6 +10,7 @@ from ..sandbox.forkserver import ForkServer
 from ..task import Case, Task
 from . import busy_cores, stats
 from .gpu_lock import GpuLock
+from .kept_trials import KeptTrials
 from .timeouts import Limits
 from .trial import Trial
 from .worker_handle import WorkerHandle
@@ -23,6 +24,7 @@ class JudgeContext:
     task: Task
     forks: ForkServer
     machine: Machine
+    kept: KeptTrials
     overhead_us: float | None = None  # The baseline's wall-clock time for a sweep, less its reported time.
     screening_overhead_us: float = 0.0  # The same, for a sweep of the cases that a screening times.
     baseline: list[float] = field(default_factory=list)  # Its time for each ranked case.
@@ -44,9 +46,10 @@ class Session:
     job: Job
     lock: GpuLock
     on_busy_cores: bool = False
+    kept_trial: Callable[[Case], Trial] | None = None
 
     def trial(self, case: Case) -> Trial:
-        return Trial(self.context.task, case)
+        return self.kept_trial(case) if self.kept_trial else Trial(self.context.task, case)
 
     def baselines(self) -> list[str]:
         """The programs to time as the baseline. The fastest counts."""

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ class Trial:
         self.task, self.case = task, case
         inputs, answer = Layout(task.device, compact=False), Layout(task.device)
         with running(task, case):
-            form = task.form(case)
+            form, started = task.form(case), time.monotonic()
             self.data = task.generate(case, secrets.randbits(task.seed_bits))
             self.tree = inputs.add(self.data)
             for index in form.compared & form.outputs:  # As the worker gets them.
@@ -37,6 +38,10 @@ class Trial:
             self._expected = None if not self._has_answer else copied(expected) if changing else expected
             self._written = copied([tensors(self.data)[index] for index in self.compared])
             answer.add((self._expected, self._written))
+            if task.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.seconds = time.monotonic() - started
+        self.is_constant = not changing  # Otherwise a check rewrites its input, and jobs cannot share it.
         self.size, self.answer_size = inputs.end, (form.answer_bytes or 0) + answer.end
         self.arena_size = self.size + self.answer_size + min(self.answer_size, SLACK_BYTES) + (1 << 16)
         self._inputs = [place for index, place in enumerate(inputs.placed) if index not in form.outputs]

@@ -26,6 +26,7 @@ from .trial import Trial
 
 START_SECONDS = 120
 AWAKE_SECONDS = 0.05
+MAX_KERNELS = 100
 WARM_UP_BELOW_US = 50_000  # Cold CPU caches cost a call under a millisecond, which a longer one hardly shows.
 WARM_UP_US, WARM_UP_CALLS = 10_000, 8  # A warm-up ends at whichever comes first.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
@@ -53,6 +54,7 @@ class WorkerHandle:
         self.assembly: list[dict[str, str]] = []
         self.inductor: str | None = None
         self.peak_bytes: int | None = None
+        self.device_times: list[tuple[str, float]] = []
         self.footprint = 0  # Bytes of GPU memory, partly as the worker reports them.
         self._reserved = 0
         self._last_us: dict[str, float] = {}  # By case.
@@ -110,7 +112,8 @@ class WorkerHandle:
         if shared.is_cuda:
             torch.cuda.synchronize()
         request = {"step": "call", "style": style, "input": trial.tree, "size": trial.size}
-        request |= dict.fromkeys(("watch", "assembly", "apart", "profile", "memory"), False) | flags
+        request |= dict.fromkeys(("watch", "assembly", "apart", "profile", "memory", "device_times"), False)
+        request |= flags
         request["compared"] = trial.compared
         started = time.perf_counter()
         reply = self._ask(request, f"at {case}")
@@ -160,6 +163,9 @@ class WorkerHandle:
                 ]
             if "inductor" in reply:
                 self.inductor = str(reply["inductor"])[:MAX_INDUCTOR_CHARACTERS]
+            if "device_times" in reply:
+                listed = reply["device_times"][:MAX_KERNELS]
+                self.device_times = [(str(name)[:200], float(us)) for name, us in listed if 0 < us < math.inf]
             if "peak" in reply:
                 self.peak_bytes = int(reply["peak"])
             self._reserved = int(reply.get("reserved", self._reserved))

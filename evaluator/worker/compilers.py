@@ -15,6 +15,7 @@ import torch
 from torch.utils._filelock import FileLock
 from torch.utils.file_baton import FileBaton
 
+from .. import off_gpu
 from ..ipc import cuda
 from ..protocol import Json, Kernel
 
@@ -38,8 +39,8 @@ def warm_up() -> None:
 
 
 class Compilers:
-    def __init__(self, off_gpu: Callable[[], AbstractContextManager[None]]) -> None:
-        self._off_gpu = off_gpu
+    def __init__(self, release_gpu: Callable[[], AbstractContextManager[None]]) -> None:
+        self._release_gpu, off_gpu.section = release_gpu, self._off_gpu
         self._busy = False
         self._triton: list[Any] = []
         self._nvrtc: list[Json] = []
@@ -70,23 +71,25 @@ class Compilers:
 
         @functools.wraps(original)
         def compile_off_gpu(*arguments: Any, **options: Any) -> Any:
-            if (
-                self._busy
-                or needs_gpu(arguments)
-                or threading.current_thread() is not threading.main_thread()
-            ):
-                return original(*arguments, **options)
-            self._busy = True
-            try:
-                with self._off_gpu():
-                    built = original(*arguments, **options)
-            finally:
-                self._busy = False
+            with contextlib.nullcontext() if needs_gpu(arguments) else self._off_gpu():
+                built = original(*arguments, **options)
             if keep:
                 keep(built, arguments)
             return built
 
         setattr(module, name, compile_off_gpu)
+
+    @contextlib.contextmanager
+    def _off_gpu(self) -> Iterator[None]:
+        if self._busy or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self._busy = True
+        try:
+            with self._release_gpu():
+                yield
+        finally:
+            self._busy = False
 
     def _keep_nvrtc(self, program: Any) -> None:
         from cuda.bindings import nvrtc

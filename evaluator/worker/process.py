@@ -17,7 +17,7 @@ from ..ipc import heap, layout
 from ..ipc.arena import PAGE, Arena, private
 from ..ipc.channel import Channel
 from ..protocol import Fault, Json, Status
-from . import inductor, peak_memory, timer
+from . import device_times, inductor, peak_memory, timer
 from .compilers import Compilers
 from .tamper_check import TamperCheck
 from .timer import CpuTimer, CudaTimer
@@ -138,6 +138,8 @@ class Worker:
                 stack.enter_context(peak_memory.watch(reply, self._device))
             if request["profile"]:
                 kernel = _profiled(kernel)
+            if request["device_times"]:
+                kernel = device_times.watched(kernel, reply)
             times = self._timer.run(kernel, data, live, staged, snapshot, request["style"])
         if request["watch"] and self._compilers:
             reply["reserved"] = torch.cuda.max_memory_reserved()

@@ -97,6 +97,8 @@ def job(archive: Archive, settings: Settings, request: EvalRequest) -> Job:
         assembly=request.mode == "confirm",
         with_compiled=request.with_compiled and settings.compile is not False,
         leader_us=tuple(case.time_us for case in confirmation.result.cases) if confirmation else (),
+        device_times=bool(archive.brief.sources)
+        and (request.mode == "confirm" or request.candidate.origin != "tuner"),
     )
 
 

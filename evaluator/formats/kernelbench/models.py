@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ... import off_gpu
 from ...protocol import Fault, Json
 from .. import state
 from . import weights
@@ -91,12 +92,13 @@ class Runner:
         self.kind, self.problem, self.setup = kind, problem, setup
         if setup.precision == "tf32":
             torch.backends.cuda.matmul.allow_tf32 = True
-        if varied is None:
-            model = self.build(SEED)
-        else:
-            model = weights.build_varied(
-                lambda: self.build(OTHER_SEED, gain), [weights.Weight(*each) for each in varied]
-            )
+        with off_gpu.section():  # Drawing large weights takes seconds.
+            if varied is None:
+                model = self.build(SEED)
+            else:
+                model = weights.build_varied(
+                    lambda: self.build(OTHER_SEED, gain), [weights.Weight(*each) for each in varied]
+                )
         self.model = self._placed(model)
         self._checkpoint = state.Checkpoint(self.model) if setup.resets else None
 

@@ -44,6 +44,7 @@ JOBS = {
     "aliased": Job(
         ALIAS + inline(SEEDS["cuda_atomic"], current_stream=False).replace("driver.cuLaunchKernel", "go")
     ),
+    "device times": Job(SUMS_TWICE, device_times=True, submission_rules=False),
     "loser": Job(TORCH_SUM, bar=0.5, submission_rules=False),
 } | {name: Job(source, assembly=True, submission_rules=False) for name, source in SEEDS.items()}
 
@@ -82,6 +83,12 @@ def test_a_tie_goes_to_the_cheaper_launch(results):
 
 def test_a_launch_is_seen_under_another_name(results):
     assert [kernel.name for kernel in ok(results["aliased"]).kernels] == ["sum_tiles"]
+
+
+def test_the_profiler_gives_the_share_of_each_library_kernel(results):
+    result = ok(results["device times"])
+    name, us = result.device_times[0]
+    assert "reduce" in name and 0.7 * result.time_us < us < 1.2 * result.time_us
 
 
 def test_a_clear_loser_gets_few_samples(results):

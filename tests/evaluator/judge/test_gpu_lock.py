@@ -55,6 +55,24 @@ def test_newcomers_queue_behind_one_that_waits_to_time(lock):
     assert newcomer.wait(10) and timer.is_set()
 
 
+def test_all_that_wait_to_time_go_before_any_newcomer(lock):
+    order = []
+
+    def enter(kind):
+        with contextlib.closing(GpuLock(CARD)) as other, getattr(other, kind)():
+            order.append(kind)
+            time.sleep(0.02)
+
+    threads = [threading.Thread(target=enter, args=[kind]) for kind in ["exclusive", "shared"] * 3]
+    with lock.shared():
+        for thread in threads:
+            thread.start()
+            time.sleep(0.1)
+    for thread in threads:
+        thread.join(10)
+    assert order == ["exclusive"] * 3 + ["shared"] * 3
+
+
 def test_a_lock_dies_with_its_process():
     code = "from evolve.evaluator.judge.gpu_lock import GpuLock\n"
     code += f"with GpuLock({CARD!r}).exclusive(): print(flush=True); input()"

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from cuda.bindings import driver
 
 from evolve.evaluator.inlining import inline
-from evolve.evaluator.worker.launcher import compile_cuda
+from evolve.evaluator.worker.launcher import compile_cuda, load_triton
 
 pytestmark = pytest.mark.gpu
 
@@ -129,6 +131,30 @@ def test_a_cuda_graph_captures_it(add):
     for _ in range(3):
         graph.replay()
     assert x.tolist() == [3] * 32
+
+
+@triton.jit(do_not_specialize=["n"])
+def scale(x, out, n, factor, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, factor * tl.load(x + at, at < n), at < n)
+
+
+def test_a_triton_kernel():
+    x, out = torch.arange(300.0, device="cuda"), zeros(300)
+    load_triton(scale.warmup(x, out, 0, 1.0, 128, grid=(1,)))(3, x, out, 299, 0.5)
+    assert out.tolist() == [n / 2 for n in range(299)] + [0]
+
+
+def test_a_tensor_map_arrives_whole():
+    source = """
+    struct __align__(64) Map { unsigned long long words[16]; };
+    __global__ void echo(char c, const __grid_constant__ Map map, unsigned long long* out) {
+        out[threadIdx.x] = map.words[threadIdx.x];
+    }"""
+    words, tensor_map = (ctypes.c_longlong * 16)(*range(16)), driver.CUtensorMap()
+    ctypes.memmove(tensor_map.getPtr(), words, 128)
+    compile_cuda(source, "echo")(1, 16, 0, tensor_map, out := zeros(16, torch.int64))
+    assert out.tolist() == list(range(16))
 
 
 def test_the_form_for_a_submission():
