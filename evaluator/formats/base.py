@@ -10,6 +10,7 @@ from typing import Any
 from ..protocol import Brief, Problem, UsageError
 
 COMPILE_MODE_KNOB = 'MODE = "default"  # knob: "default", "max-autotune-no-cudagraphs"'
+GENERATED = "generated: "  # Starts the name of a seed that was written from the task's traced code.
 
 
 @dataclass(frozen=True)

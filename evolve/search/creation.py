@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluator import attachments, device, formats, tasks
+from ..evaluator.formats.base import GENERATED
 from ..evaluator.formats.built_in import SEEDS as SEEDS
 from ..evaluator.formats.built_in import built_in_seeds as built_in_seeds
 from ..evaluator.protocol import COMPILED_NAME, Problem, UsageError
@@ -57,7 +58,7 @@ def create_run(settings: Settings, runs_dir: Path, queue_only: bool, **objects: 
                 lessons.save(store, learnt)
             for name, source in seeds + winners:
                 seed = archive.add(source, "seed", name)
-                if name == COMPILED_NAME:  # A model cannot mend what the compiler generates.
+                if name.startswith((COMPILED_NAME, GENERATED)):  # A compiler's faults are not for a model.
                     store.save(replace(seed, repairs=0))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)

@@ -29,8 +29,11 @@ class FunctionFormat(Format):
         try_out(problem, gpu)
 
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
+        """For a GPU, this runs the user's code to trace it."""
+        from .generating import generated
+
         compiled = {COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {}
-        return {"the original": programs.eager(problem.spec)} | compiled
+        return {"the original": programs.eager(problem.spec)} | generated(problem, gpu) | compiled
 
     def slow_imports(self, problem: Problem) -> list[str]:
         modules = list(problem.spec["libraries"])

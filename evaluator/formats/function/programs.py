@@ -33,12 +33,12 @@ def header(spec: Json, name: str | None = None) -> str:
 
 
 def eager(spec: Json) -> str:
-    return f"{_preamble(spec)}\n\n{header(spec)}\n    return _original({_passed(spec)})\n"
+    return f"{preamble(spec)}\n\n{header(spec)}\n    return _original({passed(spec)})\n"
 
 
 def compiled(spec: Json, where: Sequence[Json] | None = None) -> str:
     """`torch.compile` of the original, at the timed sizes in `where` or else at all of them."""
-    setup = _preamble(spec) + COMPILE.format(knob=COMPILE_MODE_KNOB, shapes=len(where or spec["timed"]))
+    setup = preamble(spec) + COMPILE.format(knob=COMPILE_MODE_KNOB, shapes=len(where or spec["timed"]))
     chosen = "_compiled"
     if where and len(where) < len(spec["timed"]):
         axes = [
@@ -52,18 +52,18 @@ def compiled(spec: Json, where: Sequence[Json] | None = None) -> str:
             tuple(sizes[name] * factor + offset for _, _, (name, factor, offset) in axes) for sizes in where
         }
         chosen = f"(_compiled if ({actual}) in {sorted(wanted)} else _original)"
-    return f"{setup}\n\n{header(spec)}\n    return {chosen}({_passed(spec)})\n"
+    return f"{setup}\n\n{header(spec)}\n    return {chosen}({passed(spec)})\n"
 
 
-def _preamble(spec: Json) -> str:
+def preamble(spec: Json) -> str:
     if "module" in spec:
         return (
-            f"import torch\n\n\n{header(spec, '_original')}\n    return type(self).forward({_passed(spec)})\n"
+            f"import torch\n\n\n{header(spec, '_original')}\n    return type(self).forward({passed(spec)})\n"
         )
     return f"import torch\nfrom {spec['original']} import {spec['name']} as _original\n"
 
 
-def _passed(spec: Json) -> str:
+def passed(spec: Json) -> str:
     parts = [
         f"{name}={name}" if kind == "KEYWORD_ONLY" else STARS.get(kind, "") + name
         for name, kind, _ in spec["parameters"]
