@@ -66,7 +66,7 @@ class Reduce(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Scalar(Node):
-    """A size that varies, and so is an argument of the kernel."""
+    """A number that depends on the sizes that vary, and so is an argument of the kernel."""
 
     size: Size
     __hash__ = Node.__hash__

@@ -1,14 +1,14 @@
 """Groups a graph into kernels. A value is written to memory only where one kernel cannot compute its user."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
-from .expressions import COL, ROW, TYPES, Load, Node, Reduce, position
+from .expressions import COL, ROW, TYPES, Load, Node, Reduce, op, position
 from .graph import Buffer, Graph, LibraryCall, Space, View, views
-from .indexing import Index, contiguous, flatten, unflatten, variable
+from .indexing import Index, contiguous, flatten, product, unflatten, variable
 
 Store = tuple[Buffer, Node, Node]  # With the offset, and the value.
 
@@ -31,7 +31,8 @@ class Reader:
             if buffer.compute and buffer not in self.stored:
                 self._known[key] = buffer.compute(self, unflatten(offset, buffer.shape, buffer.strides))
             else:
-                self._known[key] = Load(TYPES[buffer.dtype], (position(offset),), buffer=buffer, index=offset)
+                load = Load("load", (position(offset),), buffer=buffer, index=offset)
+                self._known[key] = op(f"{{}}.to({TYPES[buffer.dtype]})", load)
         return self._known[key]
 
     def across(self, space: Space, index: Sequence[Index]) -> list[Index]:
@@ -45,15 +46,20 @@ class Reader:
 
     def store(self, target: Buffer) -> Store:
         """A kernel writes a value for each of its rows, or one for each of its elements."""
-        if not self.space.reduced and target.size == self.space.rows:
-            index = unflatten(self.row, target.shape, target.strides)
-        elif target.size == self.space.rows:
-            index = unflatten(self.row, target.shape)
-        elif target.size == (self.space.rows * self.space.cols).expand():
+        if target.size == self.space.rows:
+            offset = self.row
+        elif target.size == product(self.space.shape):
             offset = flatten(self.space.index(self.row, self.col), contiguous(self.space.shape))
-            index = unflatten(offset, target.shape)
         else:
             raise DoesNotFit
+        if (
+            self.space.reduced
+        ):  # The target's axes are either in the operand's order, or in that of its memory.
+            with suppress(DoesNotFit):
+                return self._store_at(target, unflatten(offset, target.shape))
+        return self._store_at(target, unflatten(offset, target.shape, target.strides))
+
+    def _store_at(self, target: Buffer, index: Sequence[Index]) -> Store:
         return target, position(flatten(index, target.strides)), self(target.whole, index)
 
 
@@ -86,9 +92,9 @@ def schedule(graph: Graph) -> list[Fusion | LibraryCall]:
 def _fusions(needed: Sequence[View], stored: set[Buffer]) -> Iterator[Fusion]:
     """The kernels that write these tensors. The longest chain goes first, and takes others along."""
     buffers = dict.fromkeys(view.buffer for view in needed if view.buffer.compute)
-    for target in sorted(buffers, key=lambda each: -len(_pending(each, stored))):
+    for target in _longest_first(buffers, stored):
         while target not in stored:
-            fusion = _latest_that_fits(target, stored)
+            fusion = _largest_that_fits(target, stored)
             for other in (each for each in buffers if each not in stored and each not in fusion.targets):
                 if (wider := replace(fusion, targets=(*fusion.targets, other))).fits():
                     fusion = wider
@@ -96,13 +102,17 @@ def _fusions(needed: Sequence[View], stored: set[Buffer]) -> Iterator[Fusion]:
             yield fusion
 
 
-def _latest_that_fits(target: Buffer, stored: set[Buffer]) -> Fusion:
-    """The kernel for the target, or else for the last value on the way to it that holds a reduction."""
-    for buffer in reversed(_pending(target, stored)):
+def _largest_that_fits(target: Buffer, stored: set[Buffer]) -> Fusion:
+    """The kernel for the target, or else for as much on the way to it as one reduction's kernel can do."""
+    for buffer in _longest_first(_pending(target, stored), stored):
         for space in dict.fromkeys(each.space for each in reversed(_pending(buffer, stored)) if each.space):
             if (fusion := Fusion(space, (buffer,), frozenset(stored))).fits():
                 return fusion
     return Fusion(Space((target.size,), ()), (target,), frozenset(stored))
+
+
+def _longest_first(buffers: Iterable[Buffer], stored: set[Buffer]) -> list[Buffer]:
+    return sorted(buffers, key=lambda each: -len(_pending(each, stored)))
 
 
 def _pending(target: Buffer, stored: set[Buffer]) -> list[Buffer]:

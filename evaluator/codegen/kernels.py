@@ -14,7 +14,7 @@ from .expressions import COL, ROW, TYPES, Load, Node, Reduce, Scalar, integer, l
 from .fusion import Fusion, Store
 from .graph import Buffer, Graph
 from .indexing import Size
-from .tilings import Tiling, power_of_two
+from .tilings import Structure, Tiling, is_streamed, power_of_two
 
 CONSTANTS = ("ROWS", "COLS", "SPLITS", "STAGES", "EARLY_READ", "LAST_READ", "WRITE")
 COMBINE = {"sum": "{} + {}", "max": "_max({}, {})", "min": "_min({}, {})"}
@@ -41,7 +41,7 @@ class Launch:
 
 def launches(fusion: Fusion, tiling: Tiling, graph: Graph) -> Iterator[Launch]:
     """Each pass over the row computes the reductions that it can. The last one stores the results."""
-    stores = fusion.stores(in_few_passes=not tiling.pieces)
+    stores = fusion.stores(in_few_passes=tiling.structure is Structure.PACKED or not tiling.pieces)
     values = [value for *_, value in stores]
     reductions = [node for node in walk(values) if isinstance(node, Reduce)]
     passes = [
@@ -52,7 +52,7 @@ def launches(fusion: Fusion, tiling: Tiling, graph: Graph) -> Iterator[Launch]:
     for roots in (*([each.args[0] for each in group] for group in passes), [value for *_, value in wide]):
         reads.update(walk(roots, into_reductions=False))
 
-    is_split, writer = tiling.structure == "split rows", Writer(fusion, tiling, graph, reads)
+    is_split, writer = tiling.structure is Structure.SPLIT, Writer(fusion, tiling, graph, reads)
     for group in passes:
         writer.reduce(group)
         if is_split:  # Only the end of a launch lets one program see the others' results.
@@ -79,18 +79,20 @@ class Writer:
             reads,
             rows,
         )
-        self._is_split = tiling.structure == "split rows"
+        self._is_split = tiling.structure is Structure.SPLIT
         self._lines: list[str] = []
         self._pointers: list[Buffer | Reduce] = []
         self._sizes: list[Size] = []
         self._indent, self._names = "", 0
         self._outer: Scope = {ROW: "row", ROW_MASK: "row_mask"}  # What does not depend on the column.
         self._pieces: list[Scope] = []
-        self._elements = graph.hint(self._space.rows * self._space.cols)
+        self._fusion = fusion
         loads = (
             node.buffer for node in walk(value for *_, value in fusion.stores()) if isinstance(node, Load)
         )
-        largest = max([self._elements, *(_span(each, graph) for each in loads)])
+        largest = max(
+            [graph.hint(self._space.rows * self._space.cols), *(_span(each, graph) for each in loads)]
+        )
         self._widen = ".to(tl.int64)" * (largest > MAX_OFFSET)
         lanes = "tl.arange(0, ROWS)" + "[:, None]" * bool(self._space.reduced)
         self._emit(f"row = tl.program_id(0){self._widen} * ROWS + {lanes}")
@@ -149,6 +151,8 @@ class Writer:
                 self._emit(f"col{piece}_mask = (col{piece} < {cols}) | ({piece + 1} * COLS <= {cols})")
                 self._pieces.append({COL: f"col{piece}", COL_MASK: f"col{piece}_mask"})
             yield self._pieces
+            if self._tiling.structure is Structure.PACKED:
+                self._pieces = [self._repacked(scope) for scope in self._pieces]
             return
         end, step = self._value(integer(cols), self._outer), "(SPLITS * COLS)" if self._is_split else "COLS"
         self._emit(f"for start in tl.range(0, {end}, {step}, num_stages=STAGES):")
@@ -160,6 +164,20 @@ class Writer:
         self._emit(f"col_mask = {self._mask('col', cols, step)}")
         yield [{COL: "col", COL_MASK: "col_mask"}]
         self._indent = ""
+
+    def _repacked(self, scope: Scope) -> Scope:
+        """Keep only what was loaded and is needed again, in its 16 bits.
+
+        The factor is 1, which the compiler cannot know. It would otherwise keep the float32 values alive.
+        """
+        kept = {node: scope[node] for node in (COL, COL_MASK)}
+        for node, name in scope.items():
+            if isinstance(node, Load) and self._reads[node] > 0:
+                is_float = node.buffer.dtype.is_floating_point
+                kept[node] = (
+                    self._assign(f"{name} * tl.num_programs(2).to({name}.dtype)") if is_float else name
+                )
+        return kept
 
     def _hoist(self, roots: Sequence[Node]) -> None:
         """Compute before a loop what is the same in all of its rounds."""
@@ -188,13 +206,11 @@ class Writer:
     def _load(self, load: Load, scope: Scope) -> str:
         offset, *conditions = load.args
         pointer, mask = self._address(load.buffer, offset, conditions, set(load.axes), scope)
-        policy = ""  # A small operand, such as a weight, is shared between programs and should stay cached.
-        if 8 * self._graph.hint(load.buffer.size) > self._elements and (
-            COL in load.axes or not self._space.reduced
-        ):
+        policy = ""
+        if is_streamed(load, self._fusion, self._graph):
             is_read_again = self._reads[load] > 0 and not self._tiling.pieces
             policy = f", eviction_policy={'EARLY_READ' if is_read_again else 'LAST_READ'}"
-        return f"tl.load({pointer}, {mask}{policy}).to({load.text})"
+        return f"tl.load({pointer}, {mask}{policy})"
 
     def _address(
         self, buffer: Buffer, offset: Node, conditions: Sequence[Node], axes: set[Node], scope: Scope

@@ -3,15 +3,16 @@
 A lowering takes the result's buffer and the operator's arguments, and raises `Unsupported` if it cannot help.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import sympy
 import torch
 
 from . import indexing
-from .expressions import TYPES, Node, integer, literal, only_where, op, position
+from .expressions import COL, TYPES, Node, integer, literal, only_where, op, position
 from .fusion import Reader
 from .graph import Buffer, Compute, Space, Unsupported, View
 from .indexing import Index, Size
@@ -32,9 +33,10 @@ LIBDEVICE = (
     "trunc",
 )
 ARITHMETIC = {
-    **{name: f"tl.{name}({{}})" for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf")},
+    **{name: f"tl.{name}({{}})" for name in ("exp2", "log", "log2", "sqrt", "rsqrt", "erf")},
     **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil")},
     **{name: f"libdevice.{name}({{}})" for name in (*LIBDEVICE, "sin", "cos")},
+    "exp": f"tl.exp2({{}} * {math.log2(math.e)})",  # `tl.exp` spends three more instructions on denormals.
     "round": "libdevice.rint({})",
     "reciprocal": "1.0 / {}",
     "neg": "-{}",
@@ -86,7 +88,15 @@ def _arithmetic(text: str, result: Buffer, *args: Any) -> Compute:
 
 
 def _divide(result: Buffer, *args: Any) -> Compute:
-    return _arithmetic("{} / {}" if result.dtype.is_floating_point else "{} // {}", result, *args)
+    """Where a whole row has one divisor, its reciprocal is taken once."""
+    divide = _arithmetic("{} / {}" if result.dtype.is_floating_point else "{} // {}", result, *args)
+
+    def compute(read: Reader, index: list[Index]) -> Node:
+        top, bottom = (quotient := divide(read, index)).args
+        is_shared = result.dtype.is_floating_point and COL in top.axes - bottom.axes
+        return op("{} * {}", top, op("1.0 / {}", bottom)) if is_shared else quotient
+
+    return compute
 
 
 def _power(result: Buffer, base: Any, exponent: Any) -> Compute:
@@ -113,18 +123,25 @@ def _iota(result: Buffer, length: Size, *, start: Size, step: Size, **_: Any) ->
     return lambda read, index: op("{} + {} * {}", first, stride, position(indexing.flatten(index, [1])))
 
 
-def _at(read: Reader, source: View, index: Sequence[Index], axis: int, place: Node) -> tuple[Node, Node]:
-    """Whether `place` lies within the axis, and the element there, which is read only if it does."""
-    inside = op("({0} >= 0) & ({0} < {1})", place, integer(source.shape[axis]))
-    moved = [*index[:axis], indexing.variable(place, source.shape[axis]), *index[axis + 1 :]]
+def _at(read: Reader, source: View, index: Sequence[Index], places: Mapping[int, Node]) -> tuple[Node, Node]:
+    """Whether the `places` lie within their axes, and the element there, which is read only if they do."""
+    moved, tests = list(index), []
+    for axis, place in places.items():
+        moved[axis] = indexing.variable(place, source.shape[axis])
+        tests.append(op("({0} >= 0) & ({0} < {1})", place, integer(source.shape[axis])))
+    inside = reduce(partial(op, "{} & {}"), tests)
     return inside, only_where(inside, read(source, moved))
+
+
+def _from(start: Size, index: Index) -> Node:
+    return op("{} - {}", position(indexing.flatten([index], [1])), _constant(start, torch.int32))
 
 
 def _cat(result: Buffer, parts: Sequence[View], dim: int) -> Compute:
     def compute(read: Reader, index: list[Index]) -> Node:
-        along, start, value = position(indexing.flatten([index[dim]], [1])), 0, None
+        start, value = 0, None
         for part in parts:
-            inside, element = _at(read, part, index, dim, op("{} - {}", along, _constant(start, torch.int32)))
+            inside, element = _at(read, part, index, {dim: _from(start, index[dim])})
             value = op("tl.where({}, {}, {})", inside, element, value) if value else element
             start += part.shape[dim]
         assert value
@@ -133,12 +150,22 @@ def _cat(result: Buffer, parts: Sequence[View], dim: int) -> Compute:
     return compute
 
 
+def _pad(result: Buffer, source: View, widths: Sequence[Size], value: float = 0) -> Compute:
+    def compute(read: Reader, index: list[Index]) -> Node:
+        places = {-axis: _from(width, index[-axis]) for axis, width in enumerate(widths[::2], 1)}
+        return op("tl.where({}, {}, {})", *_at(read, source, index, places), _constant(value, result.dtype))
+
+    return compute
+
+
 def _gather(result: Buffer, source: View, dim: int, places: View, **_: Any) -> Compute:
-    return lambda read, index: _at(read, source, index, dim % len(source.shape), read(places, index))[1]
+    if not (source.shape and places.shape):
+        raise Unsupported("a gather with no axis")
+    return lambda read, index: _at(read, source, index, {dim: read(places, index)})[1]
 
 
 def _embedding(result: Buffer, table: View, places: View, *_: Any) -> Compute:
-    return lambda read, index: _at(read, table, [Index(), index[-1]], 0, read(places, index[:-1]))[1]
+    return lambda read, index: _at(read, table, [Index(), index[-1]], {0: read(places, index[:-1])})[1]
 
 
 def _index(result: Buffer, source: View, selectors: Sequence[View | None]) -> Compute:
@@ -151,7 +178,7 @@ def _index(result: Buffer, source: View, selectors: Sequence[View | None]) -> Co
     def compute(read: Reader, index: list[Index]) -> Node:
         given, size = read(places, index[axis:end]), integer(source.shape[axis])
         place = op("tl.where({0} < 0, {0} + {1}, {0})", given, size)
-        return _at(read, source, [*index[:axis], Index(), *index[end:]], axis, place)[1]
+        return _at(read, source, [*index[:axis], Index(), *index[end:]], {axis: place})[1]
 
     return compute
 
@@ -206,6 +233,7 @@ LOWERINGS: dict[str, Callable[..., Compute]] = {
     "aten.empty.memory_format": lambda result, *_, **__: _full(result, 0),
     "prims.iota.default": _iota,
     "prims.cat.default": _cat,
+    "aten.constant_pad_nd.default": _pad,
     "aten.gather.default": _gather,
     "aten.embedding.default": _embedding,
     "aten.index.Tensor": _index,

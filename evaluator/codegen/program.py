@@ -36,9 +36,9 @@ _BUILT = {}
 
 def _launch(kernel, grid, warps, tensors, sizes, constants):
     """Only the first launch goes through the JIT, which specializes a kernel on these facts of its sizes."""
-    key = kernel.fn, tensors[0].device, *[(size == 1, size % 16 == 0, size >> 31) for size in sizes]
+    key = kernel.fn, tensors[0].device, *[(size == 1, size % 16 == 0, size < 2**31) for size in sizes]
     if (built := _BUILT.get(key)) is None:
-        _BUILT[key] = kernel[grid](*tensors, *sizes, *constants, num_warps=warps)
+        _BUILT[key] = kernel[grid](*tensors, *sizes, *constants, num_warps=warps, enable_fp_fusion=True)
     else:
         built[grid](*tensors, *sizes, *constants)''',
     "_laid_out": '''\
@@ -129,7 +129,8 @@ class Program:
         if isinstance(buffer, Reduce):
             call = f"empty({partials}, dtype={TYPES[buffer.dtype].replace('tl.', 'torch.')}"
         else:
-            call = f"empty_strided({self._source(buffer.shape)}, {self._source(buffer.strides)}, dtype={buffer.dtype}"
+            shape, strides = self._source(buffer.shape), self._source(buffer.strides)
+            call = f"empty_strided({shape}, {strides}, dtype={buffer.dtype}"
         self._body.append(f"{self._name(buffer)} = torch.{call}, device=device)")
 
     def _library_call(self, call: LibraryCall) -> None:

@@ -1,21 +1,31 @@
 """The structures that suit a kernel, the most promising first, each with its knobs and a first guess."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
 
 from .expressions import COL, ROW, Load, walk
 from .fusion import Fusion
 from .graph import Graph
 from .indexing import Digit, Index, Variable
 
-Structure = Literal["pointwise", "rows on chip", "rows on chip in pieces", "a loop over rows", "split rows"]
 Knob = tuple[int, tuple[int, ...]]  # The first guess, and the choices.
 
 TILE = "32 * WARPS * PER_THREAD"
-MAX_ON_CHIP = 1 << 16  # As many elements as an SM has registers.
+REGISTERS = 1 << 16  # Of an SM.
+LONG_ROW = 8192  # From this length on, one row is enough work for a program.
 MAX_PIECES = 12
 ENOUGH_PROGRAMS = 512  # A few for each SM of a large GPU.
-STRIDED_ROWS = 64  # Neighbouring rows in a tile, where it is they that are contiguous in memory.
+STRIDED_ROWS = 32  # The fewest rows in a tile, where memory is contiguous from one row to the next.
+
+
+class Structure(StrEnum):
+    POINTWISE = "pointwise"
+    ON_CHIP = "rows on chip"
+    PIECES = "rows on chip in pieces"
+    PACKED = "rows on chip in 16 bits"
+    LOOP = "a loop over each row"
+    SPLIT = "split rows"
 
 
 @dataclass(frozen=True)
@@ -24,74 +34,111 @@ class Tiling:
 
     structure: Structure
     knobs: dict[str, Knob]
-    derived: dict[str, str] = field(default_factory=dict)  # The other constants, in terms of the knobs.
+    derived: dict[str, str]  # The other constants, in terms of the knobs.
     pieces: int = 0  # The tiles that hold a row on chip.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """What a reduction reads, at the largest timed size."""
+
+    rows: int
+    cols: int
+    is_strided: bool  # Memory is contiguous from one row to the next, and not along a row.
+    bytes_read: int  # For each element, from the inputs that are about as large as the matrix.
+    is_rewritten: bool  # The kernel writes a value for each element, and not only for each row.
+
+    @property
+    def block(self) -> int:
+        """The fewest rows that a program can read efficiently."""
+        return min(STRIDED_ROWS, power_of_two(self.rows)) if self.is_strided else 1
 
 
 def tilings(fusion: Fusion, graph: Graph) -> list[Tiling]:
     if not fusion.space.reduced:
-        return [
-            Tiling("pointwise", {"WARPS": _knob(4, 2, 16), "PER_THREAD": _knob(8, 4, 32)}, {"ROWS": TILE})
-        ]
-    rows, cols = graph.hint(fusion.space.rows), graph.hint(fusion.space.cols)
-    is_strided = _is_strided(fusion, graph)
-    programs, length = (-(-rows // STRIDED_ROWS), cols * STRIDED_ROWS) if is_strided else (rows, cols)
-    on_chip = _on_chip(cols, is_strided) if fusion.space.cols.is_number and length <= MAX_ON_CHIP else []
-    loop = _loop(rows, cols, is_strided)
-    found = [loop, *on_chip] if length > MAX_ON_CHIP * 3 // 4 else on_chip + [loop] * (length > 2048)
-    if programs < 2 * ENOUGH_PROGRAMS and length >= 1 << 14:
-        split = _split(loop, programs, length)
-        found = [split, *found] if programs < ENOUGH_PROGRAMS // 4 else [*found, split]
-    return found or [loop]
+        knobs = {"WARPS": _knob(4, 2, 16), "PER_THREAD": _knob(8, 4, 32)}
+        return [Tiling(Structure.POINTWISE, knobs, {"ROWS": TILE})]
+    matrix = _matrix(fusion, graph)
+    programs, length = -(-matrix.rows // matrix.block), matrix.cols * matrix.block
+    found = list(_on_chip(matrix)) if fusion.space.cols.is_number else []
+    if length > LONG_ROW or not found:
+        found.append(_loop(matrix))
+    if length <= LONG_ROW or programs >= ENOUGH_PROGRAMS:
+        return found
+    if programs >= ENOUGH_PROGRAMS // 4:
+        return [*found, _split(matrix)]
+    return [_split(matrix), *found] if length <= REGISTERS else [_split(matrix)]
 
 
-def _on_chip(cols: int, is_strided: bool) -> list[Tiling]:
+def _on_chip(matrix: Matrix) -> Iterator[Tiling]:
     """Triton's tiles are powers of two. Several narrow ones waste fewer lanes than one that is padded."""
-    padded, exact = power_of_two(cols), cols & -cols
+    cols, padded = matrix.cols, power_of_two(matrix.cols)
+    exact = cols & -cols
     width = exact if exact >= 16 and cols // exact <= MAX_PIECES else padded // 8
-    whole = _in_registers(padded, 1, is_strided)
-    if is_strided or width < 16 or cols > padded - width:
-        return [whole]
-    return [_in_registers(width, -(-cols // width), is_strided), whole]
+    if matrix.is_strided or width < 16 or cols > padded - width:
+        width = padded
+    pieces, length = -(-cols // width), cols * matrix.block
+    if pieces > 1 and length < REGISTERS * 7 // 8:
+        yield _in_registers(Structure.PIECES, matrix, width, pieces)
+    if padded * matrix.block < REGISTERS:
+        yield _in_registers(Structure.ON_CHIP, matrix, padded, 1)
+    if matrix.bytes_read == 2 and matrix.is_rewritten and 2 * LONG_ROW < length <= REGISTERS:
+        yield _in_registers(Structure.PACKED, matrix, width, pieces)
 
 
-def _in_registers(width: int, pieces: int, is_strided: bool) -> Tiling:
-    structure: Structure = "rows on chip" if pieces == 1 else "rows on chip in pieces"
-    length = width * pieces * (16 if is_strided else 1)
-    warps = min(max(power_of_two(length) // 512, 4), 32)
-    if length >= 8192:  # One row is enough work for a program.
-        knobs = {"WARPS": _knob(warps, max(4, power_of_two(length) // 4096), 32)}
-        return Tiling(structure, knobs, {"ROWS": "16" if is_strided else "1", "COLS": str(width)}, pieces)
-    most = 128 // power_of_two(pieces)
-    knobs = {
-        "WARPS": _knob(warps, 1, 16),
-        "PER_THREAD": _knob(min(most // 2, 16), most // 16 or 2, min(most, 32)),
-    }
-    derived = {"ROWS": f"max({16 if is_strided else 1}, {TILE} // {width})", "COLS": str(width)}
-    return Tiling(structure, knobs, derived, pieces)
+def _in_registers(structure: Structure, matrix: Matrix, width: int, pieces: int) -> Tiling:
+    length = power_of_two(width * pieces * matrix.block)
+    if length >= LONG_ROW:
+        per_thread = max(64 if structure is Structure.PACKED else 16, 8 * power_of_two(pieces))
+        guess = length // (32 * per_thread)  # A thread should load 8 elements at once from each piece.
+        knobs = {"WARPS": _knob(guess, max(4, length // 4096), 32)}
+        return Tiling(structure, knobs, {"ROWS": str(matrix.block), "COLS": str(width)}, pieces)
+    most = min(32, 128 // power_of_two(pieces))
+    guess = min(max(32 // power_of_two(pieces), 4), 16)
+    knobs = {"WARPS": _knob(max(4, length // 512), 1, 16), "PER_THREAD": _knob(guess, most // 4, most)}
+    return Tiling(
+        structure, knobs, {"ROWS": f"max({matrix.block}, {TILE} // {width})", "COLS": str(width)}, pieces
+    )
 
 
-def _loop(rows: int, cols: int, is_strided: bool) -> Tiling:
-    warps = 8 if is_strided else power_of_two(cols) // 2048
-    knobs = {"WARPS": _knob(warps, 4, 32), "PER_THREAD": _knob(16, 8, 32), "STAGES": (1, (1, 3))}
-    if is_strided:
-        knobs["ROWS"] = _knob(STRIDED_ROWS, min(16, power_of_two(rows)), min(256, power_of_two(rows)))
-        return Tiling("a loop over rows", knobs, {"COLS": f"{TILE} // ROWS"})
-    derived = {"COLS": f"min({TILE}, {power_of_two(cols)})", "ROWS": f"{TILE} // COLS"}
-    return Tiling("a loop over rows", knobs, derived)
+def _loop(matrix: Matrix) -> Tiling:
+    rows, cols = power_of_two(matrix.rows), power_of_two(matrix.cols)
+    knobs = {"WARPS": _knob(cols // 2048, 4, 32), "PER_THREAD": _knob(16, 8, 32), "STAGES": (1, (1, 3))}
+    if matrix.is_strided:
+        knobs |= {"WARPS": _knob(8, 4, 32), "ROWS": _knob(matrix.block, min(16, rows), min(128, rows))}
+        return Tiling(Structure.LOOP, knobs, {"COLS": f"{TILE} // ROWS"})
+    return Tiling(Structure.LOOP, knobs, {"COLS": f"min({TILE}, {cols})", "ROWS": f"{TILE} // COLS"})
 
 
-def _split(loop: Tiling, programs: int, length: int) -> Tiling:
-    splits = max(2, min(ENOUGH_PROGRAMS // power_of_two(programs), power_of_two(length) // 4096))
-    knobs = {"WARPS": _knob(8, 4, 16), "SPLITS": _knob(splits, max(2, splits // 2), 4 * splits)}
-    return replace(loop, structure="split rows", knobs=loop.knobs | knobs)
+def _split(matrix: Matrix) -> Tiling:
+    """SPLITS programs share each block of rows, so that there are about PROGRAMS in all."""
+    loop, rows, cols = _loop(matrix), power_of_two(matrix.rows), power_of_two(matrix.cols)
+    knobs = loop.knobs | {"WARPS": _knob(8, 4, 16), "PROGRAMS": _knob(ENOUGH_PROGRAMS, 256, 2048)}
+    if (
+        matrix.is_strided and not matrix.is_rewritten
+    ):  # Else each program holds ROWS by SPLITS partial results.
+        knobs["ROWS"] = _knob(256, min(64, rows), min(1024, rows))
+    splits = f"max(2, min(PROGRAMS * ROWS // {rows}, {cols} // COLS))"
+    return Tiling(Structure.SPLIT, knobs, loop.derived | {"SPLITS": splits})
 
 
-def _is_strided(fusion: Fusion, graph: Graph) -> bool:
-    """Whether memory is contiguous from one row to the next, and not along a row, in the largest input."""
-    loads = [node for node in walk(value for *_, value in fusion.stores()) if isinstance(node, Load)]
-    largest = max(loads, key=lambda load: (COL in load.axes, graph.hint(load.buffer.size)), default=None)
-    return bool(largest and _fastest(largest.index) == ROW)
+def _matrix(fusion: Fusion, graph: Graph) -> Matrix:
+    rows, cols, stores = graph.hint(fusion.space.rows), graph.hint(fusion.space.cols), fusion.stores()
+    loads = [node for node in walk(value for *_, value in stores) if isinstance(node, Load)]
+    large = [load for load in loads if is_streamed(load, fusion, graph)]
+    return Matrix(
+        rows,
+        cols,
+        is_strided=bool(large) and _fastest(large[0].index) == ROW,
+        bytes_read=sum(load.buffer.dtype.itemsize for load in large),
+        is_rewritten=any(COL in offset.axes for _, offset, _ in stores),
+    )
+
+
+def is_streamed(load: Load, fusion: Fusion, graph: Graph) -> bool:
+    """Whether programs read different parts of it. A small operand, such as a weight, is shared."""
+    is_large = 8 * graph.hint(load.buffer.size) > graph.hint(fusion.space.rows * fusion.space.cols)
+    return is_large and (COL in load.axes or not fusion.space.reduced)
 
 
 def _fastest(index: Index) -> object:
@@ -105,6 +152,7 @@ def _fastest(index: Index) -> object:
 
 
 def _knob(guess: int, low: int, high: int) -> Knob:
+    """The choices are the powers of two from `low` to `high`."""
     return min(max(guess, low), high), tuple(low << step for step in range((high // low).bit_length()))
 
 

@@ -6,19 +6,20 @@ from typing import Any
 
 import sympy
 import torch
-from torch._decomp import decomposition_table
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .decompositions import decompose
 from .expressions import TYPES
 from .graph import Buffer, Compute, Graph, LibraryCall, Unsupported, View, views
 from .indexing import Size
 from .lowerings import LOWERINGS, copy
 
 MAX_OPERATORS = 300
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
 CPU = torch.device("cpu")  # Even a fake CUDA tensor would start CUDA in this process.
 
 
@@ -59,8 +60,10 @@ class Tracer(TorchDispatchMode):
         args, kwargs = tree_map_only(torch.device, lambda _: CPU, (args, kwargs or {}))
         if func is torch.ops.aten.lift_fresh.default:
             return self._lift(*args)
-        if func._schema.is_mutable:
+        if func._schema.is_mutable and func is not torch.ops.aten.detach_.default:
             return self._overwrite(func, args, kwargs)
+        if torch.Tag.data_dependent_output in func.tags or func is torch.ops.aten.item.default:
+            raise Unsupported("it reads the value of a tensor in Python")
         result = func(*args, **kwargs)
         if any(each.untyped_storage() not in self._buffers for each in _tensors(result)):
             self._record(func, args, kwargs, result)
@@ -71,7 +74,9 @@ class Tracer(TorchDispatchMode):
         if self._operators > MAX_OPERATORS:
             raise Unsupported(f"it calls over {MAX_OPERATORS} operators")
         before, operands = dict(self._buffers), self.convert([args, kwargs])
-        with suppress(Unsupported):
+        with suppress(
+            Exception
+        ):  # A decomposition may fail in any way, and the library call is always right.
             if lowering := LOWERINGS.get(str(func)):
                 self._compute(result, lowering, *operands)
             else:
@@ -105,11 +110,9 @@ class Tracer(TorchDispatchMode):
         self._decomposing.append((func, max(sizes)))
         try:
             with self:
-                parts = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+                parts = decompose(func, args, kwargs)
         finally:
             self._decomposing.pop()
-        if parts is NotImplemented:
-            raise Unsupported("an operator with no decomposition")
         for ours, theirs in zip(_tensors(result), _tensors(parts), strict=True):
             view, wanted = self.convert(theirs), self.buffer_like(ours)
             is_same = view.buffer.compute and view.buffer.dtype == wanted.dtype and view == view.buffer.whole
@@ -123,6 +126,8 @@ class Tracer(TorchDispatchMode):
         name, _, overload = func.__name__.partition("_.")
         pure = getattr(getattr(torch.ops.aten, name, None), overload, None) if overload else None
         target = self.convert(args[0])
+        if torch.Tag.inplace_view in func.tags:
+            raise Unsupported(f"{func} changes the shape of a tensor in place")
         if not pure or target.buffer in self._graph.inputs or target != target.buffer.whole:
             raise Unsupported(f"{func} writes into an input, or into part of a tensor")
         with self:
@@ -151,10 +156,10 @@ class Tracer(TorchDispatchMode):
         return tree_map(self._convert, tree)
 
     def _convert(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.SymFloat | torch.SymBool):
-            return float(leaf) if isinstance(leaf, torch.SymFloat) else bool(leaf)  # This adds a guard.
+        if isinstance(leaf, torch.SymBool):
+            return bool(leaf)  # This adds a guard.
         if not isinstance(leaf, torch.Tensor):
-            return self.size(leaf) if isinstance(leaf, torch.SymInt) else leaf
+            return self.size(leaf) if isinstance(leaf, SYMBOLIC) else leaf
         buffer = self._buffers.get(leaf.untyped_storage())
         if not buffer or buffer.dtype != leaf.dtype:
             raise Unsupported("it uses a global tensor, or views a tensor as another dtype")
@@ -163,7 +168,7 @@ class Tracer(TorchDispatchMode):
         )
 
     def size(self, size: Any) -> Size:
-        expression = sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size)
+        expression = sympy.sympify(size.node.expr if isinstance(size, SYMBOLIC) else size)
         if not expression.free_symbols <= self._symbols.keys():
             raise Unsupported("a size or a number depends on the values in a tensor")
         return sympy.expand(expression.xreplace(self._symbols))

@@ -30,10 +30,12 @@ class FunctionFormat(Format):
 
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
         """For a GPU, this runs the user's code to trace it."""
-        from .generating import generated
+        found = {"the original": programs.eager(problem.spec)}
+        if gpu != "cpu" and not problem.spec["backward"]:
+            from .generating import generated
 
-        compiled = {COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {}
-        return {"the original": programs.eager(problem.spec)} | generated(problem, gpu) | compiled
+            found |= generated(problem)
+        return found | ({COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {})
 
     def slow_imports(self, problem: Problem) -> list[str]:
         modules = list(problem.spec["libraries"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...codegen.graph import Unsupported
 from ...protocol import Json, Problem
 from ...sandbox import builds
 from ..base import GENERATED
@@ -18,17 +19,16 @@ from .runner import Runner
 log = logging.getLogger("evolve")
 
 
-def generated(problem: Problem, gpu: str) -> dict[str, str]:
+def generated(problem: Problem) -> dict[str, str]:
     """By the name that each is shown under. A task that cannot be traced has none, and one line says why."""
-    if gpu == "cpu" or problem.spec["backward"]:
-        return {}
     paths = list(sys.path)
     try:
         sys.path.append(str(builds.unpacked(problem.files)))
         with contextlib.redirect_stdout(sys.stderr), _without_torch_logs():
             return _programs(problem.spec)
     except Exception as error:  # noqa: BLE001 - the user's code and torch's tracing may raise anything
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+        cause = str(error) if isinstance(error, Unsupported) else f"tracing it raised {error!r}"
+        cause = cause.partition("\n")[0][:200]
         log.warning(f"No kernels were generated for {problem.name}: {cause}.")
         return {}
     finally:
@@ -36,7 +36,7 @@ def generated(problem: Problem, gpu: str) -> dict[str, str]:
 
 
 def _programs(spec: Json) -> dict[str, str]:
-    from ...codegen import program, tracing  # These import sympy and Dynamo, which takes seconds.
+    from ...codegen import program, tracing  # They use torch's internals, so even their import may fail.
 
     original = Runner(spec)
     largest = {name: max(sizes[name] for sizes in spec["timed"]) for name in spec["dims"]}
