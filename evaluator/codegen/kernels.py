@@ -205,7 +205,9 @@ class Writer:
 
     def _load(self, load: Load, scope: Scope) -> str:
         offset, *conditions = load.args
-        pointer, mask = self._address(load.buffer, offset, conditions, set(load.axes), scope)
+        # A weight takes the whole tile's shape, and so its layout. Otherwise it goes through shared memory.
+        axes = {ROW, COL} if COL in load.axes else set(load.axes)
+        pointer, mask = self._address(load.buffer, offset, conditions, axes, scope)
         policy = ""
         if is_streamed(load, self._fusion, self._graph):
             is_read_again = self._reads[load] > 0 and not self._tiling.pieces
