@@ -18,7 +18,7 @@ from .tilings import Structure, Tiling, is_streamed, power_of_two
 
 CONSTANTS = ("ROWS", "COLS", "SPLITS", "STAGES", "EARLY_READ", "LAST_READ", "WRITE")
 COMBINE = {"sum": "{} + {}", "max": "_max({}, {})", "min": "_min({}, {})"}
-ACROSS = {"sum": "tl.sum({}, 1)", "max": "tl.reduce({}, 1, _max)", "min": "tl.reduce({}, 1, _min)"}
+ACROSS = {"sum": "tl.sum({}, -1)", "max": "tl.reduce({}, -1, _max)", "min": "tl.reduce({}, -1, _min)"}
 ROW_MASK, COL_MASK = Node("row_mask"), Node("col_mask")
 MAX_OFFSET = (1 << 31) - (1 << 24)  # Beyond it, offsets need 64 bits. Masked lanes run a little past the end.
 Scope = dict[Node, str]
@@ -94,8 +94,14 @@ class Writer:
             [graph.hint(self._space.rows * self._space.cols), *(_span(each, graph) for each in loads)]
         )
         self._widen = ".to(tl.int64)" * (largest > MAX_OFFSET)
-        lanes = "tl.arange(0, ROWS)" + "[:, None]" * bool(self._space.reduced)
-        self._emit(f"row = tl.program_id(0){self._widen} * ROWS + {lanes}")
+        # With one axis, Triton gives all loads one layout, and moves nothing through shared memory.
+        is_one_row = tiling.derived.get("ROWS") == "1" and not rows
+        self._down, self._along = (
+            ("", "") if is_one_row or not self._space.reduced else ("[:, None]", "[None, :]")
+        )
+        self._tile = "[COLS]" if is_one_row else "[ROWS, COLS]"
+        lanes = "" if is_one_row else f" * ROWS + tl.arange(0, ROWS){self._down}"
+        self._emit(f"row = tl.program_id(0){self._widen}{lanes}")
         self._emit(f"row_mask = {self._mask('row', self._space.rows, 'ROWS')}")
 
     def finish(self, is_split: bool) -> Launch:
@@ -112,13 +118,13 @@ class Writer:
                     for each, element in zip(group, elements, strict=True)
                 ]
         else:
-            starts = (f"tl.full([ROWS, COLS], {_identity(each).text}, {TYPES[each.dtype]})" for each in group)
+            starts = (f"tl.full({self._tile}, {_identity(each).text}, {TYPES[each.dtype]})" for each in group)
             totals = list(map(self._assign, starts))
             with self._sweep(elements) as (scope,):
                 for each, total, element in zip(group, totals, elements, strict=True):
                     self._emit(f"{total} = {COMBINE[each.text].format(total, self._value(element, scope))}")
         for each, total in zip(group, totals, strict=True):
-            self._outer[each] = name = self._assign(ACROSS[each.text].format(total) + "[:, None]")
+            self._outer[each] = name = self._assign(ACROSS[each.text].format(total) + self._down)
             if self._is_split:
                 self._emit(f"tl.store({self._partial(each, 'tl.program_id(1)')}, {name}, row_mask)")
 
@@ -144,7 +150,7 @@ class Writer:
     def _sweep(self, roots: Sequence[Node]) -> Iterator[list[Scope]]:
         """One pass over the row: a scope for each piece that is on chip, or one for the body of a loop."""
         self._reads.subtract(walk(roots, into_reductions=False))
-        cols, lanes = self._space.cols, f"tl.arange(0, COLS)[None, :]{self._widen}"
+        cols, lanes = self._space.cols, f"tl.arange(0, COLS){self._along}{self._widen}"
         if self._tiling.pieces:
             for piece in range(len(self._pieces), self._tiling.pieces):
                 self._emit(f"col{piece} = {piece} * COLS + {lanes}")
@@ -194,8 +200,8 @@ class Writer:
         if not node.args:
             return node.text
         if isinstance(node, Reduce):  # An earlier launch has left its partial results.
-            partials = self._partial(node, "tl.arange(0, SPLITS)[None, :]")
-            text = ACROSS[node.text].format(f"tl.load({partials}, row_mask)") + "[:, None]"
+            partials = self._partial(node, f"tl.arange(0, SPLITS){self._along}")
+            text = ACROSS[node.text].format(f"tl.load({partials}, row_mask)") + self._down
         elif isinstance(node, Load):
             text = self._load(node, scope)
         else:

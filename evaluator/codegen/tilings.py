@@ -107,7 +107,8 @@ def _loop(matrix: Matrix) -> Tiling:
     if matrix.is_strided:
         knobs |= {"WARPS": _knob(8, 4, 32), "ROWS": _knob(matrix.block, min(16, rows), min(128, rows))}
         return Tiling(Structure.LOOP, knobs, {"COLS": f"{TILE} // ROWS"})
-    return Tiling(Structure.LOOP, knobs, {"COLS": f"min({TILE}, {cols})", "ROWS": f"{TILE} // COLS"})
+    block = "1" if cols >= LONG_ROW else f"{TILE} // COLS"
+    return Tiling(Structure.LOOP, knobs, {"COLS": f"min({TILE}, {cols})", "ROWS": block})
 
 
 def _split(matrix: Matrix) -> Tiling:
