@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -18,10 +19,26 @@ from .tilings import Structure, Tiling, is_streamed, power_of_two
 
 CONSTANTS = ("ROWS", "COLS", "SPLITS", "STAGES", "EARLY_READ", "LAST_READ", "WRITE")
 COMBINE = {"sum": "{} + {}", "max": "_max({}, {})", "min": "_min({}, {})"}
-ACROSS = {"sum": "tl.sum({}, -1)", "max": "tl.reduce({}, -1, _max)", "min": "tl.reduce({}, -1, _min)"}
+ACROSS = {"sum": "tl.sum({}, {})", "max": "tl.reduce({}, {}, _max)", "min": "tl.reduce({}, {}, _min)"}
 ROW_MASK, COL_MASK = Node("row_mask"), Node("col_mask")
 MAX_OFFSET = (1 << 31) - (1 << 24)  # Beyond it, offsets need 64 bits. Masked lanes run a little past the end.
 Scope = dict[Node, str]
+
+
+class Tile(NamedTuple):
+    """How a tile is spelt: its shape, the subscripts that place rows and columns, and the columns' axis."""
+
+    shape: str
+    down: str
+    along: str
+    axis: int
+
+    def reduced(self, reduction: Reduce, name: str) -> str:
+        return ACROSS[reduction.text].format(name, self.axis) + self.down
+
+
+MATRIX = Tile("[ROWS, COLS]", "[:, None]", "[None, :]", 1)
+VECTOR = Tile("[COLS]", "", "", 0)  # Unlike a matrix of one row, it gets the same layout for every load.
 
 
 @dataclass(frozen=True)
@@ -58,9 +75,8 @@ def launches(fusion: Fusion, tiling: Tiling, graph: Graph) -> Iterator[Launch]:
         if is_split:  # Only the end of a launch lets one program see the others' results.
             yield writer.finish(is_split)
             few_rows = min(8, power_of_two(graph.hint(fusion.space.rows)))
-            writer = Writer(
-                fusion, tiling, graph, reads, None if wide or group is not passes[-1] else few_rows
-            )
+            only_combines = group is passes[-1] and not wide
+            writer = Writer(fusion, tiling, graph, reads, few_rows if only_combines else None)
     writer.store([store for store in stores if store not in wide], wide)
     yield writer.finish(is_split and bool(wide))
 
@@ -72,13 +88,8 @@ class Writer:
         self, fusion: Fusion, tiling: Tiling, graph: Graph, reads: Counter[Node], rows: int | None = None
     ) -> None:
         """`reads` counts the passes that have yet to read each node."""
-        self._space, self._tiling, self._graph, self._reads, self._rows = (
-            fusion.space,
-            tiling,
-            graph,
-            reads,
-            rows,
-        )
+        self._fusion, self._tiling, self._graph = fusion, tiling, graph
+        self._space, self._reads, self._rows = fusion.space, reads, rows
         self._is_split = tiling.structure is Structure.SPLIT
         self._lines: list[str] = []
         self._pointers: list[Buffer | Reduce] = []
@@ -86,21 +97,10 @@ class Writer:
         self._indent, self._names = "", 0
         self._outer: Scope = {ROW: "row", ROW_MASK: "row_mask"}  # What does not depend on the column.
         self._pieces: list[Scope] = []
-        self._fusion = fusion
-        loads = (
-            node.buffer for node in walk(value for *_, value in fusion.stores()) if isinstance(node, Load)
-        )
-        largest = max(
-            [graph.hint(self._space.rows * self._space.cols), *(_span(each, graph) for each in loads)]
-        )
-        self._widen = ".to(tl.int64)" * (largest > MAX_OFFSET)
-        # With one axis, Triton gives all loads one layout, and moves nothing through shared memory.
+        self._widen = ".to(tl.int64)" * (_largest_offset(fusion, graph) > MAX_OFFSET)
         is_one_row = tiling.derived.get("ROWS") == "1" and not rows
-        self._down, self._along = (
-            ("", "") if is_one_row or not self._space.reduced else ("[:, None]", "[None, :]")
-        )
-        self._tile = "[COLS]" if is_one_row else "[ROWS, COLS]"
-        lanes = "" if is_one_row else f" * ROWS + tl.arange(0, ROWS){self._down}"
+        self._tile = VECTOR if is_one_row or not fusion.space.reduced else MATRIX
+        lanes = "" if is_one_row else f" * ROWS + tl.arange(0, ROWS){self._tile.down}"
         self._emit(f"row = tl.program_id(0){self._widen}{lanes}")
         self._emit(f"row_mask = {self._mask('row', self._space.rows, 'ROWS')}")
 
@@ -118,13 +118,14 @@ class Writer:
                     for each, element in zip(group, elements, strict=True)
                 ]
         else:
-            starts = (f"tl.full({self._tile}, {_identity(each).text}, {TYPES[each.dtype]})" for each in group)
+            shape = self._tile.shape
+            starts = (f"tl.full({shape}, {_identity(each).text}, {TYPES[each.dtype]})" for each in group)
             totals = list(map(self._assign, starts))
             with self._sweep(elements) as (scope,):
                 for each, total, element in zip(group, totals, elements, strict=True):
                     self._emit(f"{total} = {COMBINE[each.text].format(total, self._value(element, scope))}")
         for each, total in zip(group, totals, strict=True):
-            self._outer[each] = name = self._assign(ACROSS[each.text].format(total) + self._down)
+            self._outer[each] = name = self._assign(self._tile.reduced(each, total))
             if self._is_split:
                 self._emit(f"tl.store({self._partial(each, 'tl.program_id(1)')}, {name}, row_mask)")
 
@@ -150,7 +151,7 @@ class Writer:
     def _sweep(self, roots: Sequence[Node]) -> Iterator[list[Scope]]:
         """One pass over the row: a scope for each piece that is on chip, or one for the body of a loop."""
         self._reads.subtract(walk(roots, into_reductions=False))
-        cols, lanes = self._space.cols, f"tl.arange(0, COLS){self._along}{self._widen}"
+        cols, lanes = self._space.cols, f"tl.arange(0, COLS){self._tile.along}{self._widen}"
         if self._tiling.pieces:
             for piece in range(len(self._pieces), self._tiling.pieces):
                 self._emit(f"col{piece} = {piece} * COLS + {lanes}")
@@ -179,10 +180,8 @@ class Writer:
         kept = {node: scope[node] for node in (COL, COL_MASK)}
         for node, name in scope.items():
             if isinstance(node, Load) and self._reads[node] > 0:
-                is_float = node.buffer.dtype.is_floating_point
-                kept[node] = (
-                    self._assign(f"{name} * tl.num_programs(2).to({name}.dtype)") if is_float else name
-                )
+                opaque = f"{name} * tl.num_programs(2).to({name}.dtype)"
+                kept[node] = self._assign(opaque) if node.buffer.dtype.is_floating_point else name
         return kept
 
     def _hoist(self, roots: Sequence[Node]) -> None:
@@ -200,8 +199,8 @@ class Writer:
         if not node.args:
             return node.text
         if isinstance(node, Reduce):  # An earlier launch has left its partial results.
-            partials = self._partial(node, f"tl.arange(0, SPLITS){self._along}")
-            text = ACROSS[node.text].format(f"tl.load({partials}, row_mask)") + self._down
+            partials = self._partial(node, f"tl.arange(0, SPLITS){self._tile.along}")
+            text = self._tile.reduced(node, f"tl.load({partials}, row_mask)")
         elif isinstance(node, Load):
             text = self._load(node, scope)
         else:
@@ -254,8 +253,12 @@ def _identity(reduction: Reduce) -> Node:
     return literal({"sum": 0, "max": limits.min, "min": limits.max}[reduction.text])
 
 
-def _span(buffer: Buffer, graph: Graph) -> int:
-    return graph.hint(sum((size - 1) * step for size, step in zip(buffer.shape, buffer.strides, strict=True)))
+def _largest_offset(fusion: Fusion, graph: Graph) -> int:
+    buffers = {node.buffer for node in walk(value for *_, value in fusion.stores()) if isinstance(node, Load)}
+    spans = (
+        sum((n - 1) * step for n, step in zip(each.shape, each.strides, strict=True)) for each in buffers
+    )
+    return max(map(graph.hint, [fusion.space.rows * fusion.space.cols, *spans]))
 
 
 def _place(items: list[Size], item: object) -> int:

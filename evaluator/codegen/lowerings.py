@@ -120,7 +120,8 @@ def _full(result: Buffer, value: Any) -> Compute:
 
 def _iota(result: Buffer, length: Size, *, start: Size, step: Size, **_: Any) -> Compute:
     first, stride = _constant(start, result.dtype), _constant(step, result.dtype)
-    return lambda read, index: op("{} + {} * {}", first, stride, position(indexing.flatten(index, [1])))
+    text = f"({{}} + {{}} * {{}}).to({TYPES[result.dtype]})"
+    return lambda read, index: op(text, first, stride, position(indexing.flatten(index, [1])))
 
 
 def _at(read: Reader, source: View, index: Sequence[Index], places: Mapping[int, Node]) -> tuple[Node, Node]:
