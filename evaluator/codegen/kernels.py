@@ -102,7 +102,8 @@ class Writer:
         self._tile = VECTOR if is_one_row or not fusion.space.reduced else MATRIX
         lanes = "" if is_one_row else f" * ROWS + tl.arange(0, ROWS){self._tile.down}"
         self._emit(f"row = tl.program_id(0){self._widen}{lanes}")
-        self._emit(f"row_mask = {self._mask('row', self._space.rows, 'ROWS')}")
+        self._emit(f"row_mask = {None if is_one_row else self._mask('row', self._space.rows, 'ROWS')}")
+        self._masks = {COL: COL_MASK} if is_one_row else {ROW: ROW_MASK, COL: COL_MASK}
 
     def finish(self, is_split: bool) -> Launch:
         return Launch(self._lines, self._pointers, self._sizes, is_split, self._rows)
@@ -225,7 +226,7 @@ class Writer:
         """The pointers and their mask, which have to span the same axes."""
         terms = [f"pointer{_place(self._pointers, buffer)}", self._value(offset, scope)]
         terms += [f"0 * {self._value(axis, scope)}" for axis in (ROW, COL) if axis in axes - offset.axes]
-        masks = [*(mask for axis, mask in ((ROW, ROW_MASK), (COL, COL_MASK)) if axis in axes), *conditions]
+        masks = [*(mask for axis, mask in self._masks.items() if axis in axes), *conditions]
         return " + ".join(terms), " & ".join(self._value(each, scope) for each in masks) or "None"
 
     def _partial(self, reduction: Reduce, split: str) -> str:
