@@ -29,8 +29,13 @@ class FunctionFormat(Format):
         try_out(problem, gpu)
 
     def seeds(self, problem: Problem, gpu: str) -> dict[str, str]:
-        compiled = {COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {}
-        return {"the original": programs.eager(problem.spec)} | compiled
+        """For a GPU, this runs the user's code to trace it."""
+        found = {"the original": programs.eager(problem.spec)}
+        if gpu != "cpu" and not problem.spec["backward"]:
+            from .generating import generated
+
+            found |= generated(problem)
+        return found | ({COMPILED_NAME: programs.compiled(problem.spec)} if problem.spec["compile"] else {})
 
     def slow_imports(self, problem: Problem) -> list[str]:
         modules = list(problem.spec["libraries"])
