@@ -17,7 +17,7 @@ from ..evaluator.task import label
 from ..search.archive import Archive
 from ..storage.records import Candidate
 from ..support.text import against_baseline, microseconds
-from . import launcher, op_guards, op_runtime
+from . import launcher, op_guards, op_library, op_runtime, op_tape
 from .output import Output
 
 CLEAR_LOSS = 1.05  # Where the kernel takes this many times as long as the original, the original runs.
@@ -123,6 +123,9 @@ def _verified(spec: Json, kernel: str, device: str, result: Result) -> Json:
         "written": spec["written"],
         "result": portable.evaluate(spec["result"]),
         "outputs": spec["outputs"],
+        "saved_outputs": spec.get("saved_outputs"),  # An older run lacks these two.
+        "output_orders": spec.get("output_orders"),
+        "gradient_orders": [portable.order_of(each["layout"]) for each in tensors],
         "ranges": {name: dim["range"] for name, dim in spec["dims"].items() if "range" in dim},
         "timed": list(zip(spec["timed"], _gains(spec, result), strict=True)),
     }
@@ -205,7 +208,7 @@ def runtime(name: str, *more: ModuleType) -> str:
     """The body of a function, so that the op's `name` can hide none of its names."""
     parts = ['"""Guards the kernel, and registers it as an op. This is the same in every export."""']
     parts += [f"from builtins import {name}"] * hasattr(builtins, name)
-    for module in (portable, op_guards, op_runtime, *more):
+    for module in (portable, op_guards, op_tape, op_library, op_runtime, *more):
         lines = (source := inspect.getsource(module)).split("\n")
         for node in reversed(ast.parse(source).body):
             if isinstance(node, ast.Expr) or (isinstance(node, ast.ImportFrom) and node.level):

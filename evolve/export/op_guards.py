@@ -65,6 +65,7 @@ class Guards:
     def __init__(self, verified: dict[str, Any]) -> None:
         self.verified, self.decisions = verified, dict[Any, str | None]()
         self.attributes = list(_numbers(verified["module"])) if verified["module"] else []
+        self.layers = [path[:-1] for path, _ in self.attributes if path[1:] and path[-1] == "training"]
         self.snapshots = weakref.WeakKeyDictionary[torch.nn.Module, Snapshot]()
         self.constants = [
             (vars(importlib.import_module(m)), name, value) for m, name, value in verified["constants"]
@@ -91,12 +92,15 @@ class Guards:
                 return None
             for table, name in snapshot.slots:
                 values.append(table[name])
-        for t in values:
+        for t in values:  # It grows as it is read.
             if (kind := type(t)) in LEAVES:
                 key += kind, t
             elif kind in PLAIN_TENSORS and t.layout is torch.strided and not t.is_nested:
                 key += t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.requires_grad, t.is_conj()
                 key.append(t.is_cuda and torch._C._cuda_getDevice())
+            elif kind is tuple or kind is list:
+                key += kind, len(t)
+                values += t
             else:
                 return None
         return tuple(key)

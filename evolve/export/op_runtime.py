@@ -1,7 +1,8 @@
-"""Chooses between a kernel and the original, and registers both as a PyTorch op. An export holds a copy."""
+"""Chooses between a kernel and the original for each call. An export holds a copy of this file."""
 
 import functools
 import inspect
+import itertools
 import linecache
 import sys
 import threading
@@ -18,11 +19,14 @@ from ..evaluator.formats.function.portable import (
     UNREAD,
     flatten,
     flatten_result,
+    has_hooks,
     methods_digest,
+    table_of,
     unflatten,
-    with_tensors,
 )
 from .op_guards import MOST_KEYS, Guards, Module, Tensors
+from .op_library import Ops
+from .op_tape import NO_SECOND_DERIVATIVE, aligned
 
 
 def load(name: str, source: str) -> types.ModuleType:
@@ -50,7 +54,8 @@ class FastOp:
         self.dtypes = [getattr(torch, spec[1]) for spec in verified["tensors"]]
         self.harmless_autocast = [getattr(torch, dtype) for dtype in verified["autocast"]]
         self.device_type = "cpu" if verified["device"] == "CPU" else "cuda"
-        self.op, self.backward_op = self._register()
+        self._handles, self._numbers = weakref.WeakKeyDictionary[torch.nn.Module, int](), itertools.count(1)
+        self.op = Ops(verified, self._run).public
 
     def call(self, module: Module, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.attempt(module, handle, args, kwargs)
@@ -91,7 +96,7 @@ class FastOp:
 
     def explain(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         tensors: list[torch.Tensor] = []
-        if id(module) in self.unverified:
+        if module is not None and self._handles[module] in self.unverified:
             return "the module's code differs"
         if reason := self._gather(module, args, kwargs, tensors)[1] or self._why_not(module, tensors, False):
             return reason
@@ -137,6 +142,9 @@ class FastOp:
             for path, value in self.guards.attributes:  # Read here, so that a change makes it compile again.
                 if _follow(module, path) != value:
                     return "an attribute or the training mode differs"
+            for path in self.guards.layers:
+                if (layer := _follow(module, path)) is None or has_hooks(layer):
+                    return "one of its layers is missing, or has hooks"
             names = [] if module is None else [name for name, _ in module.named_parameters()]
             is_known = all(tuple(name.split(".")) in self.verified["weights"] for name in names)
             return None if is_known else "it has other parameters"
@@ -183,101 +191,17 @@ class FastOp:
         module = self.modules.get(handle)
         use_kernel = use_kernel and not self._why_not(module, tensors, False)
         if module is not None:
-            module = with_tensors(module, {".".join(path): next(rest) for path in self.verified["weights"]})
+            module = _holding(module, self.verified["weights"], list(rest))
         function = self._kernel(module, tensors[0].device) if use_kernel else self._original(module)
         flatten_result(function(*args, **kwargs), outputs := list[torch.Tensor]())
         return outputs
 
-    def _register(self) -> tuple[Any, Any]:
-        verified, count = self.verified, len(self.verified["tensors"])
-        names = [f"t{index}" for index in range(count)]
-        inputs = [
-            f"Tensor(a{i}!) {name}" if i in verified["written"] else f"Tensor {name}"
-            for i, name in enumerate(names)
-        ]
-        outputs = "Tensor" if verified["outputs"] == 1 else f"({', '.join(['Tensor'] * verified['outputs'])})"
-        schema = f"({', '.join(inputs + ['int module'] * (verified['module'] is not None))}) -> {outputs}"
-
-        def packed(results: list[torch.Tensor]) -> Any:
-            return results[0] if len(results) == 1 else tuple(results)
-
-        def forward(*arguments: Any) -> Any:
-            with torch.no_grad():
-                return packed(
-                    _fresh(self._run(arguments[:count], sum(arguments[count:]), True), arguments[:count])
-                )
-
-        def fake_forward(*arguments: Any) -> Any:
-            with torch.no_grad():
-                return packed(
-                    [
-                        each.new_empty(each.shape)
-                        for each in self._run(arguments[:count], sum(arguments[count:]), False)
-                    ]
-                )
-
-        def backward(
-            tensors: Tensors, cotangents: Tensors, needed: list[bool], handle: int
-        ) -> list[torch.Tensor]:
-            """An op cannot keep the kernel's autograd graph, so the forward pass runs again here."""
-            with (
-                torch.enable_grad(),
-                torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-            ):
-                leaves = [
-                    tensor.detach().requires_grad_(need) for tensor, need in zip(tensors, needed, strict=True)
-                ]
-                floats = [
-                    each
-                    for each in self._run(leaves, handle, self._has_gradients(leaves))
-                    if each.is_floating_point() or each.is_complex()
-                ]
-                roots = [
-                    (output, _aligned(each))
-                    for output, each in zip(floats, cotangents, strict=True)
-                    if output.requires_grad
-                ]
-                wanted = [leaf for leaf in leaves if leaf.requires_grad]
-                if not roots:
-                    return [leaf.new_zeros(leaf.shape) for leaf in wanted]
-                found = torch.autograd.grad(
-                    [root for root, _ in roots], wanted, [each for _, each in roots], materialize_grads=True
-                )
-            return _fresh(found, [*tensors, *cotangents])
-
-        def save(ctx: Any, inputs: Any, output: Any) -> None:
-            ctx.save_for_backward(*inputs[:count])
-            ctx.handle = sum(inputs[count:])
-
-        def differentiate(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
-            floats = [
-                each
-                for each in cotangents
-                if each is not None and (each.is_floating_point() or each.is_complex())
-            ]
-            found = iter(backward_op(ctx.saved_tensors, floats, ctx.needs_input_grad[:count], ctx.handle))
-            return tuple(next(found) if need else None for need in ctx.needs_input_grad)
-
-        name = verified["op"]
-        while hasattr(torch.ops.evolve, name):  # The file has been imported before.
-            name += "_"
-        mutated = [names[index] for index in verified["written"]]
-        op = torch.library.custom_op(f"evolve::{name}", forward, mutates_args=mutated, schema=schema)
-        op.register_fake(fake_forward)
-        backward_op = torch.library.custom_op(
-            f"evolve::{name}_backward",
-            backward,
-            mutates_args=(),
-            schema="(Tensor[] tensors, Tensor[] cotangents, bool[] needed, int module) -> Tensor[]",
-        )
-        backward_op.register_fake(
-            lambda tensors, _, needed, __: [
-                t.new_empty(t.shape) for t, need in zip(tensors, needed, strict=True) if need
-            ]
-        )
-        if not mutated:
-            op.register_autograd(differentiate, setup_context=save)
-        return getattr(torch.ops.evolve, name).default, backward_op
+    def enrol(self, module: torch.nn.Module) -> int:
+        """The number by which the op finds a module. It repeats between processes, for the compiler's cache."""
+        if module not in self._handles:
+            self._handles[module] = next(self._numbers)
+            self.modules[self._handles[module]] = module
+        return self._handles[module]
 
     def function(self) -> Any:
         """What stands in for the original function."""
@@ -296,8 +220,7 @@ class FastOp:
             raise TypeError(
                 f"{self.verified['name']} takes the Module to wrap, not a {type(module).__name__}."
             )
-        self.modules[handle := id(module)] = module
-        original, call = type(module).forward, self.call
+        handle, original, call = self.enrol(module), type(module).forward, self.call
         if is_other := methods_digest(module) != self.verified["methods"]:
             self.unverified.add(handle)
             if not self.guards.edited:
@@ -316,6 +239,7 @@ class FastOp:
 
         members: dict[str, Any] = {name: staticmethod(each) for name, each in self._members(module).items()}
         members |= {
+            "op_handle": handle,  # The last argument of `op`.
             "forward": functools.wraps(original)(forward),
             "__reduce_ex__": lambda *_: (rewrap, (module,)),
         }
@@ -349,25 +273,26 @@ def _follow(value: Any, path: Sequence[str]) -> Any:
     return value
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
+def _holding(module: torch.nn.Module, weights: Sequence[Sequence[str]], tensors: Tensors) -> torch.nn.Module:
+    """A shallow, unpatched copy of the module with these tensors. `copy.copy` is too slow for every call."""
+    twin = _shallow(module)
+    for (*path, name), tensor in zip(weights, tensors, strict=True):
+        owner = twin
+        for step in path:
+            owner = owner._modules[step]  # type: ignore[assignment]
+        table_of(owner, name)[name] = tensor
+    return twin
 
 
-def _fresh(results: Tensors, others: Tensors) -> list[torch.Tensor]:
-    """An op's outputs must have the strides that it declared, and share memory with nothing."""
-    taken, found = {each.untyped_storage().data_ptr() for each in others}, []
-    for result in results:
-        is_own = (
-            result.is_contiguous()
-            and not result.storage_offset()
-            and result.untyped_storage().data_ptr() not in taken
-        )
-        found.append(
-            result.detach() if is_own else result.detach().clone(memory_format=torch.contiguous_format)
-        )
-        taken.add(found[-1].untyped_storage().data_ptr())
-    return found
+def _shallow(module: torch.nn.Module) -> torch.nn.Module:
+    kind, fields = type(module), vars(module).copy()
+    fields.pop("_compiled_call_impl", None)  # It is bound to the module itself.
+    fields["_parameters"], fields["_buffers"] = fields["_parameters"].copy(), fields["_buffers"].copy()
+    children = fields["_modules"].items()
+    fields["_modules"] = {name: None if child is None else _shallow(child) for name, child in children}
+    twin: torch.nn.Module = object.__new__(getattr(kind, "_unpatched", kind))
+    object.__setattr__(twin, "__dict__", fields)
+    return twin
 
 
 def _guard_backward(result: Any) -> Any:
@@ -383,7 +308,5 @@ def _guard_backward(result: Any) -> Any:
 def _before_backward(cotangents: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
     """A kernel's backward pass was verified on contiguous gradients, and to the first order only."""
     if torch.is_grad_enabled():
-        raise RuntimeError(
-            "This kernel has no second derivative. Call the original where create_graph is on."
-        )
-    return tuple([None if each is None else _aligned(each) for each in cotangents])
+        raise RuntimeError(NO_SECOND_DERIVATIVE)
+    return tuple([None if each is None else aligned(each) for each in cotangents])

@@ -117,14 +117,12 @@ def _patched_class(layer: torch.nn.Module, ops: tuple[LayerOp, ...]) -> type | N
         return None
     twin, original = object.__new__(kind), kind.forward
     object.__setattr__(twin, "__dict__", vars(layer))
-    handle = id(twin)
-    for op in ops:
-        op.modules[handle] = twin
+    enrolled = tuple((op, op.enrol(twin)) for op in ops)
 
     @functools.wraps(original)
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or vars(self) is vars(twin):  # A replica has weights of its own.
-            for op in ops:
+            for op, handle in enrolled:
                 if (result := op.attempt(twin, handle, args, kwargs)) is not None:
                     return result
         return original(self, *args, **kwargs)

@@ -181,7 +181,7 @@ def test_it_is_an_op_that_compiles_as_one_graph():
     result, calls = kernel_calls(compiled, x)
     got, wanted = (torch.autograd.grad(y.sum(), [x, *model.parameters()]) for y in (result, original(x)))
     torch.testing.assert_close(got, wanted)
-    outcome, more = kernel_calls(torch.library.opcheck, model.op, (x, *model.parameters(), id(original)))
+    outcome, more = kernel_calls(torch.library.opcheck, model.op, (x, *model.parameters(), model.op_handle))
     assert set(outcome.values()) == {"SUCCESS"} and calls == ["forward"] and more
 
 

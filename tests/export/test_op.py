@@ -117,8 +117,8 @@ def test_a_module_takes_its_gradients_from_the_original(made, rows, dtype, layou
 
 
 def test_both_pass_opcheck(made):
-    layer = made.norm(original := made.ops.Norm())
-    checks = [(made.swiglu.op, (drawn(8), drawn(8))), (layer.op, (drawn(8), layer.weight, id(original)))]
+    layer = made.norm(made.ops.Norm())
+    checks = [(made.swiglu.op, (drawn(8), drawn(8))), (layer.op, (drawn(8), layer.weight, layer.op_handle))]
     for op, arguments in checks:
         outcome, calls = kernel_calls(torch.library.opcheck, op, arguments)
         assert set(outcome.values()) == {"SUCCESS"} and "forward" in calls

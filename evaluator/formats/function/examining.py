@@ -16,9 +16,9 @@ from ...closeness import copied, difference, is_inexact, tensors
 from ...protocol import Json, Problem, UsageError
 from ...sandbox import builds
 from ...task import Case, label
-from . import code, loading, sizes
+from . import code, loading, sizes, values
 from .inputs import Inputs, Unsupported
-from .portable import describe, flatten_result, shape_at, strides_for
+from .portable import describe, flatten_result, order_of, shape_at, strides_for
 from .runner import Runner
 
 MOST_BYTES = 256 << 30  # No GPU has more.
@@ -66,6 +66,22 @@ def behaviour(original: Runner, inputs: Inputs, case: Case) -> Json:
         "outputs": len(outputs),
         "written": sorted(inputs.written),
         "has_integer_output": not all(map(is_inexact, outputs)),
+    }
+
+
+def memory_of_outputs(original: Runner, inputs: Inputs, case: Case) -> Json:
+    """The layout of each output, and which of them the original's backward pass reads. An op does as it does."""
+    call, saved = inputs.generate(case, 1)["calls"][0], list[torch.Tensor]()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.detach()), lambda _: _):
+        flatten_result(
+            original.forward(call["tensors"], "cotangents" in call), outputs := list[torch.Tensor]()
+        )
+    addresses = {each.untyped_storage().data_ptr() for each in saved}
+    return {
+        "output_orders": [order_of(values.layout_of(each)) for each in outputs],
+        "saved_outputs": [
+            i for i, each in enumerate(outputs) if each.untyped_storage().data_ptr() in addresses
+        ],
     }
 
 

@@ -185,6 +185,12 @@ def strides_for(shape: Sequence[int], layout: Sequence[Sequence[Any]]) -> tuple[
     return tuple(strides)
 
 
+def order_of(layout: Sequence[Sequence[Any]]) -> list[int] | None:
+    """The axes from the outermost, or None if they are in their usual order or one is a broadcast."""
+    order = [axis for axis, _ in reversed(layout)]
+    return None if order == sorted(order) or any(gap is None for _, gap in layout) else order
+
+
 def has_layout(tensor: torch.Tensor, layout: Sequence[Sequence[Any]]) -> bool:
     each = zip(tensor.shape, tensor.stride(), strides_for(tensor.shape, layout), strict=True)
     return all(size == 1 or stride == wanted for size, stride, wanted in each)

@@ -55,6 +55,7 @@ class Function(Task):
         """Run the original a few times, to learn how it can be judged."""
         examining.check_memory(self._spec, self._runner, self.device.type == "cpu")
         self._facts = examining.behaviour(self._runner, self._inputs, self._spec["timed"][0])
+        self._facts |= examining.memory_of_outputs(self._runner, self._inputs, self._spec["timed"][-1])
         warnings = self._check_range()
         middle, self._variants = self._spec["timed"][len(self._spec["timed"]) // 2], []
         for variant in self._inputs.variants(self._facts["has_integer_output"]):
