@@ -1,16 +1,17 @@
 """Times a patched Llama's training step against `torch.compile` and Liger, and follows its loss in training.
 
 PATCH is what `evolve export --as patch` wrote for programs/smollm_step.py:step, as docs/whole-model.md
-describes. Each contender has its own processes, with no evolve in the path. On a GPU it needs `liger-kernel`.
-Without one, the model is tiny and Liger is left out, which only shows that the script works.
+describes. Each contender has one process. They compile side by side, and are then timed in turn.
+On a GPU it needs `liger-kernel`. Without one, the model is tiny and Liger is left out, which only shows that
+the script works.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 import runpy
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -21,83 +22,167 @@ from evolve.evaluator.protocol import UsageError
 
 from ..helpers import cli
 
-WARM_UP, SAMPLES, BATCHES = 5, 30, 8
+WARM_UP, SAMPLES, BATCHES = 2, 8, 8
 EAGER, LIGER, PATCHED = "Eager", "Liger", "Patched"
 Contender = tuple[str, bool]  # Whose kernels, and whether the model is compiled.
+Losses = list[list[float]]  # By seed and by step.
 
 
-def prepare(contender: Contender, patch: Path, seed: int) -> tuple[Any, Any]:
-    """The module with the step, and the model."""
-    kernels, is_compiled = contender
-    program = importlib.import_module(f"{__package__}.programs.smollm_step")
-    if kernels == LIGER:
-        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
-    model = program.build(seed)
-    if kernels == PATCHED and not runpy.run_path(str(patch))["patch"](model):
-        raise UsageError(f"{patch} swaps none of the model's layers. Export it for smollm_step.py:step.")
-    return program, torch.compile(model) if is_compiled else model
+class Trainer:
+    """One contender's model. Each method ends by freeing the GPU's memory, since not all fit at once."""
 
+    def __init__(self, contender: Contender, patch: Path) -> None:
+        kernels, is_compiled = contender
+        self.program: Any = importlib.import_module(f"{__package__}.programs.smollm_step")
+        if kernels == LIGER:
+            importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
+        self.plain, self.ops = self.program.build(), {}
+        if kernels == PATCHED:
+            if not (names := runpy.run_path(str(patch)))["patch"](self.plain):
+                raise UsageError(
+                    f"{patch} swaps none of the model's layers. Export it for smollm_step.py:step."
+                )
+            self.ops = names["_patch"].ops
+        self.model = torch.compile(self.plain) if is_compiled else self.plain
 
-def time_step(contender: Contender, patch: Path) -> tuple[float, float | None]:
-    """The median ms, and the peak GB on a GPU."""
-    program, model = prepare(contender, patch, 0)
-    tokens, times = program.batch(), []
-    for number in range(WARM_UP + SAMPLES):
-        if program.ON_GPU and number == WARM_UP:
-            torch.cuda.reset_peak_memory_stats()
-        started = time.perf_counter()
-        program.both_passes(model, tokens)
-        if program.ON_GPU:
+    def warm_up(self) -> list[str]:
+        """Returns which of the patch's kernels ran."""
+        self.program.both_passes(self.model, self.program.batch())
+        self._free()
+        return [name for name, op in self.ops.items() if any(op.kernels.values())]
+
+    def time_steps(self) -> tuple[list[float], float | None]:
+        """Each step's ms, and the peak GB on a GPU."""
+        tokens, times, on_gpu = self.program.batch(), [], self.program.ON_GPU
+        for number in range(WARM_UP + SAMPLES):
+            if on_gpu and number == WARM_UP:
+                torch.cuda.reset_peak_memory_stats()
+            started = time.perf_counter()
+            self.program.both_passes(self.model, tokens)
+            if on_gpu:
+                torch.cuda.synchronize()
+            times.append(1e3 * (time.perf_counter() - started))
+        peak = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else None
+        self._free()
+        return times[WARM_UP:], peak
+
+    def train(self, seeds: int, steps: int) -> Losses:
+        losses = [self._train(seed, steps) for seed in range(seeds)]
+        self._start_from(0)
+        self._free()
+        return losses
+
+    def _train(self, seed: int, steps: int) -> list[float]:
+        self._start_from(seed)
+        optimizer, losses = torch.optim.AdamW(self.plain.parameters(), 3e-4, fused=True), []
+        batches = [self.program.batch(seed * BATCHES + number) for number in range(BATCHES)]
+        for number in range(steps):
+            losses.append(self.program.both_passes(self.model, batches[number % BATCHES]).detach())
+            optimizer.step()
+        return torch.stack(losses).tolist()
+
+    def _start_from(self, seed: int) -> None:
+        """In place, so that nothing compiles again."""
+        self.plain.load_state_dict(self.program.build(seed).state_dict())
+
+    def _free(self) -> None:
+        self.plain.zero_grad()
+        if self.program.ON_GPU:
             torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - started))
-    return median(times[WARM_UP:]), torch.cuda.max_memory_allocated() / 1e9 if program.ON_GPU else None
+            torch.cuda.empty_cache()
 
 
-def train(contender: Contender, patch: Path, seed: int, steps: int) -> list[float]:
-    program, model = prepare(contender, patch, seed)
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-4), []
-    for number in range(steps):
-        losses.append(program.both_passes(model, program.batch(seed * BATCHES + number % BATCHES)).item())
-        optimizer.step()
-    return losses
+_trainers: list[Trainer] = []  # In a contender's process, its one trainer.
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a new process, since both Liger and a patch rebind functions for good."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def _start(contender: Contender, patch: Path) -> None:
+    _trainers.append(Trainer(contender, patch))
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_trainers[0], method)(*arguments)
+
+
+class Remote:
+    """A `Trainer` in a process of its own, since both Liger and a patch rebind functions for good."""
+
+    def __init__(self, contender: Contender, patch: Path, stack: contextlib.ExitStack) -> None:
+        self._pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        self.started = self._pool.submit(_start, contender, patch)
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._pool.submit(_call, method, *arguments)
 
 
 def label(contender: Contender) -> str:
     return contender[0] + ", compiled" * contender[1]
 
 
+def compare_times(
+    remotes: dict[Contender, Remote], ran: dict[Contender, list[str]], rounds: int, tables: cli.Tables
+) -> Contender:
+    """Returns the faster of the patched contenders."""
+    turns = [{c: remotes[c].ask("time_steps").result() for c in ran} for _ in range(rounds)]
+    times = {c: median(ms for turn in turns for ms in turn[c][0]) for c in ran}
+    tables.table("Forward, loss and backward", "Model", "Step, ms", "Peak memory, GB", "Kernels that ran")
+    for c in ran:
+        by_round = [median(turn[c][0]) for turn in turns]
+        tables.row(label(c), times[c], turns[0][c][1], ", ".join(ran[c]), by_round=by_round)
+    ours, theirs = (
+        min((c for c in times if (c[0] == PATCHED) == side), key=times.__getitem__) for side in (True, False)
+    )
+    tables.note(f"{label(ours)} is {times[theirs] / times[ours]:.3f} times as fast as {label(theirs)}.")
+    return ours
+
+
+def compare_losses(training: dict[Contender, Future[Losses]], tables: cli.Tables) -> None:
+    eager = training.pop((EAGER, False)).result()
+    tables.table(f"The loss over {len(eager[0])} steps", "Model", "Mean absolute difference from eager's")
+    for contender, runs in training.items():
+        pairs = zip(runs.result(), eager, strict=True)
+        by_seed = [fmean(abs(a - b) for a, b in zip(*pair, strict=True)) for pair in pairs]
+        tables.row(label(contender), fmean(by_seed), by_seed=by_seed)
+
+
 def main() -> None:
     parser = cli.options(__doc__)
     parser.add_argument("patch", type=Path, metavar="PATCH")
-    parser.add_argument("--rounds", type=cli.count, default=3, help="processes for each time, and seeds")
+    parser.add_argument("--rounds", type=cli.count, default=3, help=f"turns of {SAMPLES} timed steps")
+    parser.add_argument("--seeds", type=cli.count, default=3, help="of the training runs")
     parser.add_argument("--steps", type=cli.count, default=200, help="of AdamW")
+    parser.add_argument("--no-training", action="store_true", help="only time the step")
+    parser.add_argument(
+        "--overlap",
+        action="store_true",
+        help="train the eager model while the others compile. That saves a minute, and may mislead their autotuners",
+    )
     options, on_gpu = parser.parse_args(), torch.cuda.is_available()
     if not options.patch.is_file():
         raise UsageError(f"There is no file {options.patch}. Write it with `evolve export --as patch`.")
     tables = cli.Tables(torch.cuda.get_device_name() if on_gpu else "CPU", options.json)
     contenders = [(name, c) for name in (EAGER, *[LIGER] * on_gpu, PATCHED) for c in (False, True)]
+    training: dict[Contender, Future[Losses]] = {}
 
-    rounds = [{c: apart(time_step, c, options.patch) for c in contenders} for _ in range(options.rounds)]
-    times = {contender: median(each[contender][0] for each in rounds) for contender in contenders}
-    tables.table("Forward, loss and backward", "Model", "Step, ms", "Peak memory, GB")
-    for contender in contenders:
-        tables.row(label(contender), times[contender], rounds[0][contender][1])
-    ours, theirs = (min(ms for c, ms in times.items() if (c[0] == PATCHED) == side) for side in (True, False))
-    tables.note(f"The patched step is {theirs / ours:.3f} times as fast as the best of the others.")
-
-    seeds = range(options.rounds)
-    eager = [apart(train, (EAGER, False), options.patch, seed, options.steps) for seed in seeds]
-    tables.table(f"The loss over {options.steps} steps", "Model", "Mean absolute difference from eager's")
-    for contender in ((EAGER, True), (PATCHED, False), (PATCHED, True)):
-        runs = [apart(train, contender, options.patch, seed, options.steps) for seed in seeds]
-        gaps = [abs(a - b) for pair in zip(runs, eager, strict=True) for a, b in zip(*pair, strict=True)]
-        tables.row(label(contender), fmean(gaps))
+    with contextlib.ExitStack() as stack:
+        remotes = {contender: Remote(contender, options.patch, stack) for contender in contenders}
+        for remote in remotes.values():
+            remote.started.result()
+        warming = {c: remotes[c].ask("warm_up") for c in contenders if c[1]}
+        for contender in (c for c in contenders if not c[1]):  # One at a time, for the memory.
+            warming[contender] = remotes[contender].ask("warm_up")
+            warming[contender].result()
+        if options.overlap and not options.no_training:
+            training[EAGER, False] = remotes[EAGER, False].ask("train", options.seeds, options.steps)
+            training[EAGER, False].result()
+        failures = {c: error for c in contenders if (error := warming[c].exception())}
+        ran = {c: warming[c].result() for c in contenders if c not in failures}
+        best = compare_times(remotes, ran, options.rounds, tables)
+        for contender, error in failures.items():
+            tables.note(f"{label(contender)} is left out, since it fails: {str(error)[:500]}")
+        if not options.no_training:
+            for contender in {(EAGER, False), (EAGER, True), best} - training.keys():
+                training[contender] = remotes[contender].ask("train", options.seeds, options.steps)
+            compare_losses(dict(sorted(training.items())), tables)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ def run(
     with peak_memory.watch(answer, device):
         step()
     answer["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    answer["compiled"] = step.is_compiled
     if patcher:
         answer["ran"] = [name for name in use if any(patcher.ops[name].kernels.values())]
     if choose:

@@ -146,6 +146,11 @@ class Check:
             return "the step is no faster with it, beyond the noise"
         if (device := layer.verified()["device"]) != trial["device"]:
             return f"its kernel was verified on the {device}, and the step runs on the {trial['device']}"
+        if trial["compiled"]:
+            return (
+                "its kernel never ran in the step. Under torch.compile a model may pass other arguments, such "
+                "as a mask, so try the step without it. If the model or its shapes have changed, profile it again"
+            )
         return "its kernel never ran in the step. If the model or its shapes have changed, profile it again"
 
     def _on_repeating(self) -> list[str]:

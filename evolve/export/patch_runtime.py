@@ -13,11 +13,18 @@ from unittest.mock import ANY
 import torch
 
 from ..capture.bindings import rebind
-from ..evaluator.formats.function.portable import describe, functions_digest, has_layout, methods_digest
+from ..evaluator.formats.function.portable import (
+    describe,
+    flatten,
+    functions_digest,
+    has_layout,
+    methods_digest,
+)
 from .op_guards import Module, Tensors
 from .op_runtime import FastOp, _follow, load
 
 REBOUND: dict[Any, Any] = {}  # By original: the function that stands in for it now.
+WARNED: set[str] = set()
 
 
 class LayerOp(FastOp):
@@ -36,6 +43,9 @@ class LayerOp(FastOp):
             return False
         shapes = [list(getattr(_follow(layer, path), "shape", ())) for path in verified["weights"]]
         return shapes == [spec[2] for spec in verified["tensors"][len(verified["tensors"]) - len(shapes) :]]
+
+    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return bool(flatten(self._bind(args, kwargs), []) == self.tree)
 
     def find_function(self) -> Any:
         """The user's function, if it is as it was verified. A script's is in `__main__` when that runs."""
@@ -125,6 +135,8 @@ def _patched_class(layer: torch.nn.Module, ops: tuple[LayerOp, ...]) -> type | N
             for op, handle in enrolled:
                 if (result := op.attempt(twin, handle, args, kwargs)) is not None:
                     return result
+        if torch.compiler.is_compiling() and not any(op.takes(args, kwargs) for op in ops):
+            _warn_of_other_arguments(kind.__name__)
         return original(self, *args, **kwargs)
 
     def as_unpatched(self: torch.nn.Module, protocol: int) -> Any:
@@ -133,6 +145,19 @@ def _patched_class(layer: torch.nn.Module, ops: tuple[LayerOp, ...]) -> type | N
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_unpatched": kind}
     return type(kind.__name__, (kind,), names | {"forward": forward, "__reduce_ex__": as_unpatched})
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_other_arguments(name: str) -> bool:
+    """The compiler runs this as it traces. A model may give a layer other arguments when it is compiled."""
+    if name not in WARNED:
+        WARNED.add(name)
+        warnings.warn(
+            f"Under torch.compile, {name} is given other arguments than its kernel was verified for, such as "
+            "a mask or a cache, so the original runs. Try the patched model without torch.compile.",
+            stacklevel=1,
+        )
+    return True
 
 
 def _stand_in(original: Any, ops: tuple[LayerOp, ...]) -> Any:

@@ -23,7 +23,8 @@ def build(seed=0):
         tie_word_embeddings=True,
         use_cache=False,
     )
-    return LlamaForCausalLM(config).to(DEVICE, DTYPE)
+    with torch.device(DEVICE):  # A CPU takes seconds to draw the weights.
+        return LlamaForCausalLM(config).to(DTYPE)
 
 
 def batch(seed=0):
