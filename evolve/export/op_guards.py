@@ -11,7 +11,15 @@ from typing import Any
 
 import torch
 
-from ..evaluator.formats.function.portable import describe, digest, has_layout, shape_at, source_of, table_of
+from ..evaluator.formats.function.portable import (
+    SHARDING,
+    describe,
+    digest,
+    has_layout,
+    shape_at,
+    source_of,
+    table_of,
+)
 
 Tensors = Sequence[torch.Tensor]
 Module = torch.nn.Module | None
@@ -38,7 +46,8 @@ class Snapshot:
             for key, value in enumerate(container) if isinstance(container, list) else container.items():
                 if isinstance(value, torch.Tensor):
                     kept[key] = _AnyTensor()
-                self.live += _containers(value, seen)
+                if not str(key).startswith(SHARDING):
+                    self.live += _containers(value, seen)
 
     def holds(self) -> bool:
         try:

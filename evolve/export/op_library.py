@@ -5,6 +5,7 @@ The first of the pair also returns a ticket, through which the second finds the 
 """
 
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ Run = Callable[[Tensors, int, bool], list[torch.Tensor]]  # Takes tensors, a mod
 
 class Ops:
     def __init__(self, verified: dict[str, Any], run: Run) -> None:
-        self._run, self._count = run, len(verified["tensors"])
+        self._name, self._run, self._count = verified["name"], run, len(verified["tensors"])
         self._differentiable = [spec[4] for spec in verified["tensors"]]
         self._saved = verified.get("saved_outputs") or []
         self._output_orders = verified.get("output_orders") or [None] * verified["outputs"]
@@ -100,7 +101,13 @@ class Ops:
         first = self._count + len(self._saved)
         tensors, cotangents = rest[: self._count], rest[first:]
         tape = None if ticket is None else Tape.take(ticket)
-        if not (tape and tape.serves(rest[:first])):
+        if tape and not tape.serves(rest[:first]):
+            tape = None
+            warnings.warn(
+                f"{self._name} runs its forward pass again, since an input was copied or recomputed.",
+                stacklevel=1,
+            )
+        if tape is None:
             tape = Tape(
                 lambda leaves: self._run(leaves, handle, self._has_gradients(needed)), tensors, needed
             )

@@ -1,5 +1,6 @@
 """Chooses between a kernel and the original for each call. An export holds a copy of this file."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -21,7 +22,6 @@ from ..evaluator.formats.function.portable import (
     flatten_result,
     has_hooks,
     methods_digest,
-    table_of,
     unflatten,
 )
 from .op_guards import MOST_KEYS, Guards, Module, Tensors
@@ -159,6 +159,7 @@ class FastOp:
                 self.lock,
                 torch.inference_mode(False),
                 torch.utils._python_dispatch._disable_current_modes(),
+                _recompile_limit_kept(self.kernel_source),
             ):
                 try:
                     name = f"{self.verified['op']}_{device.index or 0}"
@@ -260,6 +261,13 @@ class FastOp:
         return {"why_original": why_original, "uses_kernel": uses_kernel, "op": self.op}
 
 
+def _recompile_limit_kept(source: str) -> Any:
+    """The seed that calls `torch.compile` lowers this limit, which would stop the user's own compiling."""
+    if "recompile_limit" not in source:
+        return contextlib.nullcontext()
+    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit)
+
+
 def _with_wildcards(described: Any) -> Any:
     """A kernel that was verified without an attribute is right whatever its value."""
     if isinstance(described, tuple):
@@ -280,7 +288,9 @@ def _holding(module: torch.nn.Module, weights: Sequence[Sequence[str]], tensors:
         owner = twin
         for step in path:
             owner = owner._modules[step]  # type: ignore[assignment]
-        table_of(owner, name)[name] = tensor
+        for table in (vars(owner), owner._parameters, owner._buffers):  # FSDP may keep it in two.
+            if name in table:
+                table[name] = tensor
     return twin
 
 

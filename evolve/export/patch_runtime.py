@@ -89,6 +89,10 @@ class Patch:
 
     def apply(self, model: torch.nn.Module, only: Collection[str] | None = None) -> int:
         ops, count = [op for name, op in self.ops.items() if only is None or name in only], 0
+        if any(hasattr(layer, "_is_fsdp_managed_module") for layer in _layers_of(model)):
+            warnings.warn(
+                "The model is sharded, so some layers may not be patched. Patch it first.", stacklevel=3
+            )
         for layer in _layers_of(model):
             if "_unpatched" not in vars(type(layer)) and (fit := tuple(op for op in ops if op.fits(layer))):
                 classes, key = self._classes.setdefault(layer, {}), (type(layer), fit)
@@ -107,6 +111,10 @@ class Patch:
         for layer in _layers_of(model):
             if type(layer) in self._classes.get(layer, {}).values():
                 layer.__class__, count = vars(type(layer))["_unpatched"], count + 1
+            elif (last := type(layer).__bases__[-1]) in self._classes.get(layer, {}).values():
+                # `fully_shard` has given it a subclass, which is this layer's alone.
+                type(layer).__bases__ = (*type(layer).__bases__[:-1], vars(last)["_unpatched"])
+                count += 1
         while REBOUND:
             original, fast = REBOUND.popitem()
             rebind(fast, original)

@@ -157,7 +157,8 @@ def test_an_input_that_was_recomputed_or_offloaded_runs_the_forward_pass_again(l
         copy.data.zero_()
         return output
 
-    assert passes(step, layer, layer) == ["forward", *BOTH]
+    with pytest.warns(UserWarning, match="Layer runs its forward pass again"):
+        assert passes(step, layer, layer) == ["forward", *BOTH]
 
 
 def test_a_second_backward_pass_and_a_write_into_the_output(layers):

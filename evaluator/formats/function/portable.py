@@ -19,6 +19,7 @@ Tree = tuple[Any, ...]  # A value with its tensors taken out, as (kind, contents
 Size = int | Sequence[Any]  # A number, or (dimension, factor, offset).
 SCALARS = {type(None): "none", bool: "bool", int: "int", float: "float", str: "str"}
 BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "_is_torch_compile", "_compiled_call_impl"])
+SHARDING = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_")  # FSDP adds such names.
 UNREAD = "<not read>"  # Takes the place of an attribute that a module's code was not seen to read.
 
 
@@ -78,12 +79,13 @@ def flatten_result(value: Any, tensors: list[torch.Tensor]) -> Tree:
 
 def describe(module: torch.nn.Module) -> Tree:
     """Everything about a module that can change what it computes, apart from the contents of its tensors."""
-    held = (module._parameters, module._buffers)
+    held, fields = (module._parameters, module._buffers), vars(module)
+    attributes = [name for name in fields if not (name in BOOKKEEPING or name.startswith(SHARDING))]
     return (
         type(module).__qualname__,
         module.training,
         tuple([name for table in held for name in table if table[name] is not None]),
-        tuple([(name, _attribute(value)) for name, value in vars(module).items() if name not in BOOKKEEPING]),
+        tuple([(name, _attribute(fields[name])) for name in attributes if name not in module._parameters]),
         tuple(
             [
                 (name, has_hooks(each), describe(each))
@@ -168,7 +170,11 @@ def with_tensors(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -
 
 
 def table_of(module: torch.nn.Module, name: str) -> dict[str, Any]:
-    return next((table for table in (module._parameters, module._buffers) if name in table), vars(module))
+    """An attribute hides a parameter of its name, and FSDP puts a gathered weight there."""
+    for table in (vars(module), module._parameters, module._buffers):
+        if name in table:
+            return table
+    return vars(module)
 
 
 def shape_at(shape: Sequence[Size], sizes: Mapping[str, int]) -> tuple[int, ...]:
