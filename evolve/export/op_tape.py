@@ -66,8 +66,16 @@ class Tape:
                 edges.append(GradientEdge(root, 0))
                 given.append(aligned(cotangent))
         found: Sequence[torch.Tensor | None] = [None] * len(self._wanted)
-        if edges:
-            found = torch.autograd.grad(edges, self._wanted, given, allow_unused=True)
+        if edges:  # This is `torch.autograd.grad`, without the checks that the engine makes again.
+            found = torch.autograd.Variable._execution_engine.run_backward(
+                tuple(edges),
+                tuple(given),
+                keep_graph=False,
+                create_graph=False,
+                inputs=tuple(self._wanted),
+                allow_unreachable=True,
+                accumulate_grad=False,
+            )
         pairs = zip(found, self._wanted, strict=True)
         return [torch.zeros_like(leaf) if gradient is None else gradient for gradient, leaf in pairs]
 
