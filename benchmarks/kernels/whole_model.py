@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument(
         "--overlap",
         action="store_true",
-        help="train the eager model while the others compile. That saves a minute, and may mislead their autotuners",
+        help="train the eager model while the others compile, which may mislead their autotuners",
     )
     options, on_gpu = parser.parse_args(), torch.cuda.is_available()
     if not options.patch.is_file():

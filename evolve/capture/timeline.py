@@ -60,7 +60,8 @@ def _outline(calls: list[Call]) -> list[Any]:
 
 
 def _profiled(step: Step, functions: Sequence[Any], on_gpu: bool) -> Sample:
-    profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    profiler = profile(activities=activities, acc_events=True)  # Without this flag, torch 2.11 warns.
 
     def profiled_step() -> None:
         with profiler, tracing.scope(STEP):

@@ -47,7 +47,9 @@ class Ops:
             """`custom_op` would add its checks and an autograd wrapper to each call."""
             library.define(name + suffix + schema, tags=(torch.Tag.needs_exact_strides, *tags))
             library.impl(
-                name + suffix, torch._disable_dynamo(lambda *a: real(*a)), "CompositeExplicitAutograd"
+                name + suffix,
+                torch._compile._disable_dynamo(lambda *a: real(*a)),
+                "CompositeExplicitAutograd",
             )
             library.impl(name + suffix, torch.library.fallthrough_kernel, "Autograd")
             torch.library.register_fake(f"evolve::{name}{suffix}", fake, lib=library)

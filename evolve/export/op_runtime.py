@@ -198,7 +198,7 @@ class FastOp:
         return outputs
 
     def enrol(self, module: torch.nn.Module) -> int:
-        """The number by which the op finds a module. It repeats between processes, for the compiler's cache."""
+        """The number by which the op finds a module. The compiler's cache needs the same in each process."""
         if module not in self._handles:
             self._handles[module] = next(self._numbers)
             self.modules[self._handles[module]] = module
@@ -285,9 +285,9 @@ def _holding(module: torch.nn.Module, weights: Sequence[Sequence[str]], tensors:
     """A shallow, unpatched copy of the module with these tensors. `copy.copy` is too slow for every call."""
     twin = _shallow(module)
     for (*path, name), tensor in zip(weights, tensors, strict=True):
-        owner = twin
+        owner: Any = twin
         for step in path:
-            owner = owner._modules[step]  # type: ignore[assignment]
+            owner = owner._modules[step]
         for table in (vars(owner), owner._parameters, owner._buffers):  # FSDP may keep it in two.
             if name in table:
                 table[name] = tensor

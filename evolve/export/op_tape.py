@@ -9,7 +9,7 @@ from torch.autograd.graph import GradientEdge
 
 from .op_guards import Tensors
 
-Order = Sequence[int] | None  # A tensor's axes from the outermost in memory, or None if it is contiguous.
+Order = list[int] | None  # A tensor's axes from the outermost in memory, or None if it is contiguous.
 NO_SECOND_DERIVATIVE = "This kernel has no second derivative. Call the original where create_graph is on."
 
 
@@ -67,7 +67,7 @@ class Tape:
                 given.append(aligned(cotangent))
         found: Sequence[torch.Tensor | None] = [None] * len(self._wanted)
         if edges:  # This is `torch.autograd.grad`, without the checks that the engine makes again.
-            found = torch.autograd.Variable._execution_engine.run_backward(
+            found = torch.autograd.graph._engine_run_backward(
                 tuple(edges),
                 tuple(given),
                 keep_graph=False,

@@ -148,8 +148,8 @@ class Check:
             return f"its kernel was verified on the {device}, and the step runs on the {trial['device']}"
         if trial["compiled"]:
             return (
-                "its kernel never ran in the step. Under torch.compile a model may pass other arguments, such "
-                "as a mask, so try the step without it. If the model or its shapes have changed, profile it again"
+                "its kernel never ran in the step. Under torch.compile a model may pass other arguments, "
+                "such as a mask, so try the step without it. If the model has changed, profile it again"
             )
         return "its kernel never ran in the step. If the model or its shapes have changed, profile it again"
 

@@ -132,7 +132,7 @@ def test_it_compiles_as_one_graph(made, rows, uses_kernel):
     got, calls = kernel_calls(with_gradients, step, inputs, [layer.weight])
     wanted = with_gradients(lambda a, b: layer(made.ops.swiglu(a, b)), inputs, [layer.weight])
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
-    assert set(calls) == ({"forward", "backward"} if uses_kernel else set())
+    assert calls == ["forward", "forward", "backward"] * uses_kernel
 
 
 def test_a_compiled_module_follows_its_attributes(made):

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import importlib
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from user_model import COUNTING, pretend_search, profile
 from user_package import kernel_calls
 
+from evolve.evaluator.formats.function import programs
 from evolve.export import op
+from evolve.export.op_runtime import FastOp
 
 SCRIPT = """\
 import torch
@@ -93,19 +97,24 @@ KERNEL_TENSORS = vars(sys).setdefault("kernel_tensors", {})
 def made(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("project")):
         profile(SCRIPT, "--include=train:Layer", "--include=train:pair")
-        found = {}
-        for name, kernel in {"Layer": LAYER, "pair": PAIR}.items():
+        for name, kernel in {"pair": PAIR, "Layer": LAYER}.items():
             archive = pretend_search(name, kernel)
             (file := Path(f"fast_{name}.py")).write_text(op.render(archive, archive.leader(), file).text)
-            found[f"fast_{name}"] = runpy.run_path(str(file))[name]
+        of_pair, of_layer = (runpy.run_path(f"fast_{name}.py") for name in ("pair", "Layer"))
         with user_model.forgetting_imports():
-            return type("Made", (), found | {"train": __import__("train")})
+            return SimpleNamespace(
+                train=importlib.import_module("train"),
+                fast_pair=of_pair["pair"],
+                fast_layer=of_layer["Layer"],
+                verified=of_layer["_VERIFIED"],
+                spec=archive.problem.spec,
+            )
 
 
 @pytest.fixture
 def layers(made):
     torch.compiler.reset()
-    return made.fast_Layer(layer := made.train.Layer()), layer
+    return made.fast_layer(layer := made.train.Layer()), layer
 
 
 def compiled(function, **options):
@@ -194,9 +203,9 @@ def test_what_the_kernel_saves_goes_with_the_graph_without_the_garbage_collector
         del output
         assert KERNEL_TENSORS["saved"].expired()
         (output := step(drawn())).sum().backward()
-        assert KERNEL_TENSORS["saved"].expired()
+        assert KERNEL_TENSORS["saved"].expired() and output.grad_fn
         with torch.no_grad():
-            output, calls = kernel_calls(step, drawn())
+            calls = kernel_calls(step, drawn())[1]
         assert KERNEL_TENSORS["saved"].expired() and calls == ["forward"]
 
 
@@ -239,3 +248,18 @@ def test_a_known_call_with_a_tuple_is_not_mistaken_for_another(made):
     x, scales = torch.randn(16, 8).T, made.train.scales
     for given, runs in ((scales, 1), (scales, 1), (list(scales), 0), ((scales[0], scales[1].double()), 0)):
         assert kernel_calls(made.fast_pair, x, given)[1] == ["forward"] * runs
+
+
+def test_a_kernel_may_call_torch_compile_and_leaves_the_recompile_limit_alone(made):
+    source = programs.compiled(made.spec).replace("mode=MODE", "backend='aot_eager'")
+    layer, limit = made.train.Layer(), torch._dynamo.config.recompile_limit
+    fast = FastOp(made.verified, source, None).wrap(layer, None)
+    with torch._functorch.config.patch(donated_buffer=True):
+        passes(compiled(fast), layer, layer)
+    assert fast.uses_kernel(drawn()) and torch._dynamo.config.recompile_limit == limit
+
+
+def test_a_handle_does_not_depend_on_where_a_module_lies_in_memory(made):
+    """Or the compiler's cache would never hit."""
+    handles = [FastOp(made.verified, LAYER, None).wrap(made.train.Layer(), None).op_handle for _ in range(2)]
+    assert handles[0] == handles[1]

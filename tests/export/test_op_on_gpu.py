@@ -1,6 +1,7 @@
 """A Triton winner and a CUDA one, exported, in each of the ways that a model uses an op on a GPU."""
 
 import contextlib
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import user_package
 from driving import evolve, saved, shown
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 from user_package import COUNTING, kernel_calls
 
 from evolve.evaluator import formats
@@ -173,7 +175,43 @@ def test_fullgraph_and_autocast(made):
         with context:
             got, calls = kernel_calls(step, function, a, b)
         check(made, got, a, b)
-        assert set(calls) == set(BOTH)
+        assert calls == BOTH
+
+
+def twice(function):
+    """Inductor writes kernels around both calls, and reuses their buffers."""
+    return lambda a, b: function(function(a.sin(), b).cos() * 2, b + 1).sin() + 1
+
+
+@pytest.mark.filterwarnings("error:.*runs its forward pass again")
+@pytest.mark.parametrize("options", [{"dynamic": False}, {"dynamic": True}, {"mode": "reduce-overhead"}])
+def test_a_compiled_step_runs_each_pass_once(made, options):
+    torch.compiler.reset()
+    compiled = torch.compile(twice(made.fast), fullgraph=True, **options)
+    for _ in range(4):  # A CUDA graph is replayed from the third step on.
+        got, calls = kernel_calls(step, compiled, a := drawn(), b := drawn())
+        torch.testing.assert_close(got, step(twice(made.original), a, b), rtol=1e-4, atol=1e-4)
+        assert calls == ["forward"] * 2 + ["backward"] * 2
+
+
+def test_a_compiled_step_leaks_no_memory_with_or_without_its_backward_pass(made):
+    torch.compiler.reset()
+    compiled, a, b = torch.compile(twice(made.fast), fullgraph=True, dynamic=False), drawn(), drawn()
+    step(compiled, a, b)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        compiled(a, b)
+        step(compiled, a, b)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_compiled_step_with_checkpointing(made):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda a, b: checkpoint(made.fast, a, b, use_reentrant=False), fullgraph=True)
+    got, calls = kernel_calls(step, compiled, a := drawn(), b := drawn())
+    check(made, got, a, b)
+    assert calls == ["forward", *BOTH]
 
 
 def test_the_judge_refuses_a_kernel_that_ignores_the_current_stream(tmp_path):

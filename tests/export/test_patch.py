@@ -12,6 +12,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import user_model
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
 from user_model import GATE, LAYERS, NORM, SWIRL, TRAINING, export_patch, pretend_search, profile
 from user_package import kernel_calls
 
@@ -104,9 +107,58 @@ def test_it_composes_with_torch_compile_in_either_order(made, train):
     made.fast.patch(train.model)
     after, calls = kernel_calls(run)
     torch.testing.assert_close(after, before)
-    assert calls[:5] == EVERY_KERNEL
+    assert calls == EVERY_KERNEL
     made.fast.unpatch(train.model)
     assert kernel_calls(run)[1] == []
+
+
+@pytest.fixture
+def group(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def sharded_by_layer(model):
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    for part in (model[0].norm, *model, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def flattened(model):
+    options = {"device_id": torch.device("cpu"), "use_orig_params": True}
+    return FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([type(model[0])]), **options)
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize(
+    ("wrap", "is_compiled"),
+    [(DistributedDataParallel, False), (sharded_by_layer, False), (flattened, False), (flattened, True)],
+)
+def test_a_wrapped_or_sharded_model_trains_as_it_would_without_the_patch(
+    made, train, group, wrap, is_compiled
+):
+    def trained(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(train.batch).square().mean().backward()
+            optimizer.step()
+        return model(train.batch)
+
+    wanted = trained(copy.deepcopy(train.model))
+    made.fast.patch(train.model)
+    model = wrap(train.model)
+    got, calls = kernel_calls(trained, torch.compile(model, backend="aot_eager") if is_compiled else model)
+    torch.testing.assert_close(got, wanted)
+    assert calls == ["norm", "gate"] * 6
+    assert made.fast.unpatch(model) == 5 and kernel_calls(model, train.batch)[1] == []
+    if wrap is sharded_by_layer:
+        with pytest.warns(UserWarning, match="The model is sharded"):
+            made.fast.patch(model)
 
 
 @pytest.mark.parametrize(("old", "new"), [("GAIN = 2.0", "GAIN = 3.0"), ("0.004", "0.001")])
@@ -163,13 +215,13 @@ def test_the_step_leaves_out_what_is_wrong_or_no_help():
 
 def test_no_gain_is_said_plainly_and_so_is_a_step_that_does_not_repeat():
     step = "def step():\n    return gate(torch.full((8, 16), time.time() % 1))\n"
-    profile(script := f"{LAYERS}\ngate = Gate()\n\n\n{step}")
+    profile(script := f"{LAYERS}\ngate, _ = Gate(), torch.compile(swirl)\n\n\n{step}")
     pretend_search("Gate", GATE)
     Path("train.py").write_text(script.replace("(8, 16)", "(90, 16)"))
     output = export_patch()
     assert output.startswith("There is no gain") and "The step does not repeat" in output
     assert (
-        "its kernel never ran in the step" in output
+        "its kernel never ran in the step. Under torch.compile" in output
         and "There is no gain" in Path("runs/report.html").read_text()
     )
     assert runpy.run_path("fast_model.py")["patch"](torch.nn.Tanh()) == 0

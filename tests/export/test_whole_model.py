@@ -59,8 +59,15 @@ LOSS = f"""{COUNTING}def ForCausalLMLoss(logits, labels, *_, **__):
     calls.append("loss")
     return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
 """
+LAYER = f"""{COUNTING}def forward(self, *args, **kwargs):
+    calls.append("layer")
+    return type(self).forward(self, *args, **kwargs)
+"""
 INCLUDED = [
-    *(f"{LLAMA}:{name}" for name in ("LlamaRMSNorm", "LlamaAttention", "apply_rotary_pos_emb")),
+    *(
+        f"{LLAMA}:{name}"
+        for name in ("LlamaRMSNorm", "LlamaAttention", "LlamaDecoderLayer", "apply_rotary_pos_emb")
+    ),
     "transformers.loss.loss_utils:ForCausalLMLoss",
 ]
 
@@ -125,3 +132,25 @@ def test_the_stock_layers_and_functions_keep_the_loss_and_the_gradients(profiled
         Path("stock.py").write_text(patch.render(patch.gather(folders.runs(Path("stock")), Path("stock"))[0]))
     calls = ["norm", "rotary", "norm"] * 2 + ["loss"]
     assert compare(request.getfixturevalue("train"), "stock.py") == (6, calls)
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_whole_decoder_layer_compiles_as_one_graph(profiled, request, monkeypatch, has_mask):
+    """When a whole model is compiled, transformers builds a mask that it leaves out in eager mode."""
+    with contextlib.chdir(profiled.folder):
+        if not (file := Path("layer.py")).exists():
+            pretend_search("LlamaDecoderLayer", LAYER, runs_dir="layer")
+            file.write_text(patch.render(patch.gather(folders.runs(Path("layer")), Path("layer"))[0]))
+    train, mask = request.getfixturevalue("train"), torch.ones(16, 16).tril().bool() if has_mask else None
+    monkeypatch.setattr(f"{LLAMA}.create_causal_mask", lambda **_: mask)
+    model = train.model.model
+    fast, expected = runpy.run_path("layer.py"), train.step()
+    assert fast["patch"](model) == 2
+    torch.compiler.reset()
+    model.layers[0].compile(fullgraph=True, backend="eager" if has_mask else "aot_eager")
+    with (
+        pytest.warns(UserWarning, match="is given other arguments") if has_mask else contextlib.nullcontext()
+    ):
+        got, calls = kernel_calls(train.step)
+    torch.testing.assert_close(got, expected)
+    assert calls == ["layer"] * (0 if has_mask else 2)

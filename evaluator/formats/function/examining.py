@@ -70,7 +70,7 @@ def behaviour(original: Runner, inputs: Inputs, case: Case) -> Json:
 
 
 def memory_of_outputs(original: Runner, inputs: Inputs, case: Case) -> Json:
-    """The layout of each output, and which of them the original's backward pass reads. An op does as it does."""
+    """The layout of each output, and which of them the original saves for its backward pass."""
     call, saved = inputs.generate(case, 1)["calls"][0], list[torch.Tensor]()
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.detach()), lambda _: _):
         flatten_result(
