@@ -174,6 +174,11 @@ def main() -> None:
         if options.overlap and not options.no_training:
             training[EAGER, False] = remotes[EAGER, False].ask("train", options.seeds, options.steps)
             training[EAGER, False].result()
+        for contender in [
+            c for c in contenders if isinstance(warming[c].exception(), torch.OutOfMemoryError)
+        ]:
+            warming[contender] = remotes[contender].ask("warm_up")  # This time it has the GPU to itself.
+            warming[contender].exception()
         failures = {c: error for c in contenders if (error := warming[c].exception())}
         ran = {c: warming[c].result() for c in contenders if c not in failures}
         best = compare_times(remotes, ran, options.rounds, tables)
