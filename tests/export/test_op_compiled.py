@@ -83,7 +83,7 @@ def transposed(gradient):
 def pair(x, scales):
     calls.append("forward")
     first, second = (x * scales[0]).tanh(), torch.zeros_like(x)
-    second[:] += x * scales[1]
+    second.T.add_((x * scales[1]).T)
     made["outputs"] = [first.data_ptr(), second.data_ptr()]
     if x.requires_grad:
         x.register_hook(transposed)
