@@ -117,8 +117,8 @@ def test_a_module_takes_its_gradients_from_the_original(made, rows, dtype, layou
 
 
 def test_both_pass_opcheck(made):
-    layer = made.norm(original := made.ops.Norm())
-    checks = [(made.swiglu.op, (drawn(8), drawn(8))), (layer.op, (drawn(8), layer.weight, id(original)))]
+    layer = made.norm(made.ops.Norm())
+    checks = [(made.swiglu.op, (drawn(8), drawn(8))), (layer.op, (drawn(8), layer.weight, layer.op_handle))]
     for op, arguments in checks:
         outcome, calls = kernel_calls(torch.library.opcheck, op, arguments)
         assert set(outcome.values()) == {"SUCCESS"} and "forward" in calls
@@ -132,7 +132,7 @@ def test_it_compiles_as_one_graph(made, rows, uses_kernel):
     got, calls = kernel_calls(with_gradients, step, inputs, [layer.weight])
     wanted = with_gradients(lambda a, b: layer(made.ops.swiglu(a, b)), inputs, [layer.weight])
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
-    assert set(calls) == ({"forward", "backward"} if uses_kernel else set())
+    assert calls == ["forward", "forward", "backward"] * uses_kernel
 
 
 def test_a_compiled_module_follows_its_attributes(made):
