@@ -17,7 +17,7 @@ def watched(kernel: Callable[[Any], Any], into: Json) -> Callable[[Any], Any]:
             output = kernel(data)
         times: dict[str, float] = defaultdict(float)
         for event in profile.function_events:
-            if event.device_type == torch.autograd.DeviceType.CUDA:
+            if event.device_type.name == "CUDA":
                 times[event.name] += event.time_range.elapsed_us()
         into["device_times"] = sorted(times.items(), key=lambda each: -each[1])
         return output
