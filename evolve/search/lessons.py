@@ -22,6 +22,15 @@ BOILERPLATE = re.compile(  # Calls that most tasks make, whatever they compute.
     r"super|range|len|int|float|tuple|list|rand\w*|empty|zeros|ones|tensor|parameter|generator|manualseed"
     r"|contiguous|to|size|view|reshape|makematchreference"
 )
+KINDS = {  # Operations of one kind call for the same techniques.
+    "a reduction": r"\w*norm(alize|\dd)?|\w*softmax|logsumexp|sum|mean|var|std|(a|arg)?(max|min)"
+    r"|\w*loss|crossentropy",
+    "an activation": r"\w*elu\d?|silu|\w*sigmoid|\w*tanh|mish|\w*swish|softplus|softsign",
+    "a matrix product": r"matmul|\w*mm|linear|einsum|\w*attention",
+    "a convolution": r"conv(transpose)?\dd",
+    "a pooling": r"\w*pool\dd",
+    "a scan": r"cum(sum|prod|max|min)",
+}
 log = logging.getLogger("evolve")
 
 
@@ -65,10 +74,11 @@ def load(store: Store) -> list[Lesson]:
 
 
 def operations(brief: Brief) -> set[str]:
-    """The task's name, and what its code calls. `nn.LayerNorm` and `F.layer_norm` are one operation."""
+    """The task's name, what its code calls, and of which kinds. `nn.LayerNorm` is `F.layer_norm`."""
     calls = (name for source in brief.sources.values() for name in CALL.findall(source))
     names = {name.replace("_", "").lower() for name in (brief.name, *calls)}
-    return {name for name in names if not BOILERPLATE.fullmatch(name)}
+    kinds = {kind for kind, pattern in KINDS.items() if any(re.fullmatch(pattern, name) for name in names)}
+    return kinds | {name for name in names if not BOILERPLATE.fullmatch(name)}
 
 
 def relatedness(ours: set[str], others: list[set[str]]) -> list[float]:

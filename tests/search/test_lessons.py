@@ -46,6 +46,13 @@ def test_prompts_show_related_winners_in_turn_and_their_failures(archive):
     assert "On c, this failed: Split no-gain in two => wrong: the tail is NaN" in first
 
 
+def test_operations_of_one_kind_are_related_but_less_than_the_same_one():
+    codes = "F.log_softmax(x)", "x.log_softmax(0)", "nn.BatchNorm2d(3)", "F.silu(x)", "nn.Conv2d(1)"
+    ours, *others = (lessons.operations(brief(f"task{n}", code)) for n, code in enumerate(codes))
+    same, same_kind, *rest = lessons.relatedness(ours, others)
+    assert same > same_kind > 0 and rest == [0, 0]
+
+
 def test_the_same_task_on_another_gpu_gives_a_seed_and_a_damaged_run_is_passed_over(caplog):
     earlier("a100", synthetic.BRIEF)
     Path("old/broken").mkdir()
