@@ -32,7 +32,7 @@ def earlier(name, described, time_us=50, machine=synthetic.CARD):
 def test_prompts_show_related_winners_in_turn_and_their_failures(archive):
     earlier("norm", brief("a", "nn.LayerNorm(8)\nF.gelu(x)\ntorch.randn(1)"))
     earlier("gelu", brief("b", "F.gelu(x)\nnn.Conv2d(1)\nF.relu(x)\ntorch.randn(1)"))
-    earlier("no-gain", brief("c", "F.gelu(x)\nx.exp()\nx.log()\nx.sin()"), time_us=100)
+    earlier("no-gain", brief("c", "F.gelu(x)\nx.exp()\nx.log()\nx.sin()\nx.cos()"), time_us=100)
     earlier("unrelated", brief("d", "def forward(x):\n    return torch.sort(torch.randn(1))"))
     earlier("on-a-cpu", brief("e", "F.layer_norm(x)"), machine=replace(synthetic.CARD, gpu="cpu", uuid="c"))
     ours = brief("new", "def forward(x):\n    return F.gelu(F.layer_norm(torch.randn(1)))")

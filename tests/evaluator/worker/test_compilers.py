@@ -1,32 +1,47 @@
-"""What a worker's compilers do about the GPU while they wait."""
+"""When a worker lets go of the GPU. NVRTC is real."""
 
-import subprocess
-import sys
-
-from driving import ROOT
-
-
-def test_waiting_for_another_workers_build_frees_the_gpu(tmp_path):
-    """The builder needs the GPU to finish. torch locks a build in one way before 2.14, and another after."""
-    code = f"""
 import contextlib
-from torch.utils._filelock import FileLock
-from torch.utils.file_baton import FileBaton
-from evolve.evaluator.worker.compilers import Compilers
 
-@contextlib.contextmanager
-def off_gpu():
-    builder.release()
-    yield
+import pytest
 
-builder = FileLock({str(tmp_path / "lock")!r})
-builder.acquire()
-Compilers(off_gpu)
-with FileLock({str(tmp_path / "lock")!r}, timeout=5):
+from evolve.evaluator import off_gpu
+from evolve.evaluator.formats.kernelbench import models
+from evolve.evaluator.worker import compilers, launcher
+
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
     pass
 
-builder = FileBaton({str(tmp_path / "baton")!r})
-assert builder.try_acquire()
-FileBaton({str(tmp_path / "baton")!r}).wait()
+def get_init_inputs():
+    return []
 """
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=ROOT)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    seen = []
+
+    @contextlib.contextmanager
+    def release():
+        seen.append("released")
+        yield
+        seen.append("taken")
+
+    monkeypatch.setattr(compilers, "setattr", monkeypatch.setattr, raising=False)  # To undo its wrapping.
+    monkeypatch.setattr(off_gpu, "section", off_gpu.section)
+    return seen, compilers.Compilers(release)
+
+
+def test_a_model_is_built_with_the_gpu_released_and_what_it_compiles_is_kept(events):
+    (seen, watched), problem = events, models.execute(PROBLEM)
+
+    def model():
+        launcher.build('extern "C" __global__ void mine() {}', ["--gpu-architecture=sm_90"], [])
+        seen.append("built")
+        return problem.Model()
+
+    models.Runner(model, problem, models.Setup("cpu"))
+    assert seen == ["released", "built", "taken"]
+    assert ["mine" in each["ptx"] for each in watched._nvrtc] == [True]
