@@ -24,7 +24,7 @@ from evolve.programs import program
 from ..helpers import cli, programs
 
 CLIENTS = ("dotenv", "litellm", "openai")
-Verdict = tuple[bool, bool, float | None, float | None, str]
+Verdict = tuple[bool, bool, float | None, str | None, float | None, str]
 
 
 def absent() -> list[str]:
@@ -53,7 +53,8 @@ def evaluate(checkout: Path, problem: str, source: str, trials: int, timed: bool
     )
     times = [1e3 * ms if ms > 0 else None for ms in (result.runtime, result.ref_runtime)]
     said = "; ".join(f"{k}: {v}" for k, v in result.metadata.items() if k not in ("hardware", "device"))
-    return result.compiled, result.correctness, times[0], times[1], said[:400]
+    trials_us = [f"{1e3 * result.runtime_stats[end]:.0f}" for end in ("min", "max") if result.runtime_stats]
+    return result.compiled, result.correctness, times[0], " to ".join(trials_us), times[1], said[:400]
 
 
 def main() -> None:
@@ -76,14 +77,21 @@ def main() -> None:
         raise UsageError("KernelBench's evaluation needs a GPU. Run this on a machine with one.")
     table = cli.Tables(card.name, given.json)
     table.table(
-        "KernelBench's own evaluation", "File", "Compiled", "Correct", "µs", "Reference µs", "It says"
+        "KernelBench's own evaluation",
+        "File",
+        "Compiled",
+        "Correct",
+        "µs",
+        "Range",
+        "Reference µs",
+        "It says",
     )
     for argument, (problem, source) in pairs.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             job = pool.submit(evaluate, given.kernelbench, problem, source, given.trials, given.timed)
             failure = job.exception()
             table.row(
-                argument, *((None, False, None, None, repr(failure)[:400]) if failure else job.result())
+                argument, *((None, False, None, None, None, repr(failure)[:400]) if failure else job.result())
             )
     table.note(f"Inert modules stood in for: {', '.join(absent()) or 'none'}.")
 
