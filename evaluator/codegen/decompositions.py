@@ -28,9 +28,31 @@ def _place(
     return NotImplemented if dim is None else _extremum(reduce, x, dim, keepdim)[1]
 
 
+def _group_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    batch: int,
+    channels: int,
+    inner: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    """PyTorch's form for a CPU scales before it subtracts the mean, which loses digits if that is large."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    out, *statistics = decomposition_table[aten.native_group_norm.default](
+        wide, None, None, batch, channels, inner, groups, eps
+    )
+    by_channel = -1, *[1] * (x.dim() - 2)
+    out = out if weight is None else out * weight.view(by_channel)
+    out = out if bias is None else out + bias.view(by_channel)
+    return tuple(each.to(x.dtype) for each in (out, *statistics))
+
+
 PREFERRED: dict[Any, Callable[..., Any]] = {
     # Its composite form counts as writing into the running statistics, even in evaluation mode.
     aten.native_batch_norm.default: decomposition_table[aten.native_batch_norm.default],
+    aten.native_group_norm.default: _group_norm,
     aten.max.default: torch.amax,
     aten.min.default: torch.amin,
     aten.max.dim: partial(_extremum, torch.amax),

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,8 +21,9 @@ from . import check, describing, examining, programs, sizes
 from .inputs import Inputs
 from .runner import Runner, in_a_row
 
-FEW_ELEMENTS = 1000  # A result this small can be exact by luck, so its error is measured on more draws.
+# A result that rests on few roundings, such as a norm of two rows, can be exact by luck on one draw.
 MORE_DRAWS = 8
+FEW_ELEMENTS, DRAW_SECONDS = 1000, 1.0  # A larger result gets as many of them as fit in this time.
 MOST_GROWTH = 16  # A mix of the examples' sizes may be this many times as large as the largest example.
 QUOTED_VALUES = re.compile(r"the first, at (\[[\d, ]*\]), is (\S+) and should be \S+")
 ADAPTER = (
@@ -104,7 +106,10 @@ class Function(Task):
         if not check.mismatch(output, expected, errors, is_varied):
             return None
         is_small = any(is_inexact(each) and each.numel() < FEW_ELEMENTS for each in tensors(expected))
-        for seed in range(MORE_DRAWS if is_small and not errors else 0):
+        deadline = time.monotonic() + DRAW_SECONDS
+        for seed in range(0 if errors else MORE_DRAWS):
+            if not is_small and time.monotonic() > deadline:
+                break
             other = self.generate(case, seed)
             exact = rounding.in_float64(functools.partial(self.reference, other))
             check.measure(self.reference(other), exact, errors)

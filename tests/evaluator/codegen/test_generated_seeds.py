@@ -13,6 +13,7 @@ from driving import ROOT, evolve, shown
 
 from evolve import Run
 from evolve.evaluator import formats
+from evolve.evaluator.codegen.decompositions import decompose
 from evolve.evaluator.codegen.tilings import Structure
 from evolve.evaluator.formats.base import GENERATED
 from evolve.export.op_runtime import load
@@ -81,6 +82,16 @@ def test_a_reduction_is_fused_with_its_neighbours(name):
         assert not program.knob_warnings(source)
 
 
+def test_a_group_norm_subtracts_the_mean_before_it_scales():
+    weight, bias, x = torch.randn(3, 6, generator=torch.Generator().manual_seed(0))
+
+    def normed(x):
+        return decompose(torch.ops.aten.native_group_norm.default, (x, weight, bias, 1, 6, 1, 2, 1e-5), {})[0]
+
+    torch.testing.assert_close(normed(x[None]), torch.group_norm(x[None], 2, weight, bias))
+    assert torch.equal(normed(torch.full((1, 6), 100.0)), bias[None])
+
+
 def test_a_long_row_compiles_to_wide_loads_and_one_read(monkeypatch):
     target = pytest.importorskip("triton.backends.compiler").GPUTarget("cuda", 90, 32)
     gpu = SimpleNamespace(
@@ -129,7 +140,7 @@ def test_they_pass_on_a_gpu_and_export_as_an_op(monkeypatch):
     arguments = "--args", "bf16[B,4,16384], f32[4]", "--dim", "B=1,100"
     evolve("run", "--task", task("group_norm_off_centre"), *arguments, "--iterations", "0", "--no-compile")
     seeds = [each for each in shown()["candidates"] if each["note"].startswith(GENERATED)]
-    assert len(seeds) == 4 and {each["status"] for each in seeds} == {"ok"}
+    assert len(seeds) == 4 and {(each["status"], each["reason"]) for each in seeds} == {("ok", None)}
     evolve("export", "-o", "fast.py")
     monkeypatch.syspath_prepend(HERE)
     fast = load("fast", Path("fast.py").read_text()).group_norm_off_centre

@@ -271,6 +271,20 @@ def test_a_wrong_kernel_is_refused(fault):
     assert cause in (judging.refusal(task(name), IMPORTS + CACHED + RIGHT[name].replace(right, wrong)) or "")
 
 
+def centred(x):
+    return x + 100 - (x + 100).mean(-1, keepdim=True)
+
+
+def test_a_lucky_draw_of_the_original_does_not_refuse_a_mean_that_is_off_by_one_rounding():
+    problem = formats.find("centred", code=centred, compile=False, args="f32[1,4096]")
+    step = 2.0**-17  # Between two floats near 100.
+    for seed in range(12):
+        fresh = formats.load(problem, torch.device("cpu"))
+        expected = fresh.reference(data := fresh.generate({}, 100 + seed))
+        assert fresh.mismatch({}, data, {"output": expected["output"] + 2 * step}, expected) is None
+        assert fresh.mismatch({}, data, {"output": expected["output"] + 32 * step}, expected)
+
+
 def test_draws_keep_the_strides_and_the_special_values_of_examples():
     x, mask = task("softmax").generate({"D0": 7}, 1)["calls"][0]["tensors"]
     assert (x.stride(), mask.stride()) == ((1, 7), (0, 1)) and set(mask.unique().tolist()) == {0, -torch.inf}
