@@ -55,6 +55,8 @@ TRITON_SCALARS = {
     "fp64": "double",
 }
 TRITON_EXTRAS = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+CONFIG = "7IP16x"  # A CUlaunchConfig: the grid, the block, the shared memory, the queue, and no attributes.
+UNWRAPPED_LAUNCH = driver.cuLaunchKernel
 
 
 def compile_cuda(
@@ -156,7 +158,8 @@ def use_context_of(device: int) -> None:
 class Kernel:
     """Call it as `kernel(grid, block, *arguments)`. Grid and block are each an int or a tuple of up to 3.
 
-    A launch usually finds the CPU's caches cold, so it calls as few different libraries as it can.
+    A launch usually finds the CPU's caches cold, so it calls the driver directly. It goes through
+    cuda.bindings only after an error, or while a tool that watches launches has wrapped that.
     """
 
     def __init__(self, module: Module, name: str, symbol: bytes, codes: Sequence[int], shared: int) -> None:
@@ -167,7 +170,10 @@ class Kernel:
         self.spare: dict[int, Arguments] = {}  # A launch takes it out, so two threads never share one.
         self.only_gpu = torch.cuda.device_count() == 1
         self.functions: dict[int, Any] = {}
+        self.handles: dict[int, int] = {}  # The same, as addresses.
         self.function(torch.cuda.current_device())
+        address = int(checked(*driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0)))
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(address)
 
     def function(self, device: int) -> Any:
         """The driver's handle, which also serves for a launch that needs `cuLaunchKernelEx`."""
@@ -181,28 +187,34 @@ class Kernel:
         if len(arguments) != len(self.formats):
             raise TypeError(f"{self.name} takes {len(self.formats)} arguments, not {len(arguments)}")
         device = 0 if self.only_gpu else torch.cuda.current_device()
-        function = self.functions[device] if device in self.functions else self.function(device)
+        handle = self.handles.get(device) or self.handles.setdefault(device, int(self.function(device)))
         packed = self.spare.pop(device, None) or Arguments(self.formats)
-        packed.write(*[convert(a, device) for convert, a in zip(self.converters, arguments, strict=True)])
+        values = [convert(a, device) for convert, a in zip(self.converters, arguments, strict=True)]
         queue = torch._C._cuda_getCurrentRawStream(device)
-        launch = (*xyz(grid), *xyz(block), self.shared, queue, packed.address, 0)
-        (error,) = driver.cuLaunchKernel(function, *launch)
-        if error:  # Perhaps this thread had no context.
-            (error,) = driver.cuLaunchKernel(self.function(device), *launch)
+        config = (*xyz(grid), *xyz(block), self.shared, queue)
+        packed.write(*config, *values)
+        is_watched = driver.cuLaunchKernel is not UNWRAPPED_LAUNCH
+        if is_watched or self.launch(packed.config, handle, packed.address, None):
+            # `function` also gives this thread a context, if that is what it lacked.
+            (error,) = driver.cuLaunchKernel(self.function(device), *config, packed.address, 0)
+            if error:
+                raise RuntimeError(
+                    f"{error.name} in launching {self.name} with grid {grid} and block {block}"
+                )
         self.spare[device] = packed
-        if error:
-            raise RuntimeError(f"{error.name} in launching {self.name} with grid {grid} and block {block}")
 
 
 class Arguments:
-    """Memory for a kernel's arguments, and the array of their addresses that the driver reads."""
+    """Memory for a launch's configuration and arguments, and the array of the arguments' addresses."""
 
     def __init__(self, formats: list[str]) -> None:
-        formats = [*formats, "P", "P"]  # Triton adds up to two pointers to scratch memory, which stay null.
+        # Triton adds up to two pointers to scratch memory, which stay null.
+        formats = [CONFIG, *formats, "P", "P"]
         values = ctypes.create_string_buffer(struct.calcsize("".join(formats)))
         ends = (struct.calcsize("".join(formats[:n])) for n in range(1, len(formats) + 1))
         starts = [end - struct.calcsize(each) for end, each in zip(ends, formats, strict=True)]
-        self.pointers = (ctypes.c_void_p * len(starts))(*[ctypes.addressof(values) + at for at in starts])
+        self.config, *addresses = (ctypes.addressof(values) + at for at in starts)
+        self.pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         self.address = ctypes.addressof(self.pointers)
         self.write = functools.partial(struct.Struct("".join(formats[:-2])).pack_into, values, 0)
 
