@@ -96,6 +96,7 @@ def cubins(monkeypatch, tmp_path, gpu):
         monkeypatch.setattr(driver, name, lambda _: (0, 0))
     monkeypatch.setattr(driver, "cuModuleLoadData", lambda cubin: (0, cubin))
     monkeypatch.setattr(driver, "cuModuleGetFunction", find_function)
+    monkeypatch.setattr(driver, "cuGetProcAddress", lambda *_: (0, 0))
     monkeypatch.setattr(driver, "cuFuncSetAttribute", allow_shared_memory)
     with OnHost():
         yield built
