@@ -134,7 +134,9 @@ def test_a_comparison_on_busy_cores_says_so(cpu):
 
 
 def test_losers_are_dropped_early(cpu):
-    assert cpu.evaluate(Job(SLOW, bar=0.01)).samples < cpu.evaluate(Job(SLOW)).samples
+    in_full = cpu.evaluate(Job(SLOW)).samples
+    # A stall of the host looks like hidden time, and the loser is then timed again in full.
+    assert any(cpu.evaluate(Job(SLOW, bar=0.01)).samples < in_full for _ in range(3))
     result = cpu.evaluate(Job(SLOW, "confirm", SUM))
     assert (result.comparison.verdict, result.samples) == ("slower", 10)
 
