@@ -29,6 +29,7 @@ from evolve.evaluator.protocol import Job, Result, UsageError
 from evolve.evaluator.sandbox import builds
 
 from ..helpers import cli
+from ..helpers.compiling import while_compiling
 
 SEED, LEVELS, PER_LEVEL = 15, (2, 3), 10
 TRIALS = 30
@@ -59,7 +60,6 @@ def compile_here(checkout: Path, source: str, gpu: device.Card, cache: Path) -> 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
     import torch
-    from torch._dynamo.callback import CallbackTrigger, on_compile_end, on_compile_start
 
     from evolve.evaluator.formats.kernelbench import models
 
@@ -67,14 +67,8 @@ def compile_here(checkout: Path, source: str, gpu: device.Card, cache: Path) -> 
     harness, program = load_harness(checkout), models.execute(source)
     model, inputs = program.ModelNew(*program.get_init_inputs()), program.get_inputs()
     _kept.update(harness=harness, program=program, model=model, inputs=inputs)
-    lock, compiling = GpuLock(gpu.key), contextlib.ExitStack()
-
-    def release(event: Any) -> None:
-        if event.callback_trigger == CallbackTrigger.DYNAMO:
-            compiling.enter_context(lock.released())
-
-    on_compile_start(release)
-    on_compile_end(lambda _: compiling.close())
+    lock = GpuLock(gpu.key)
+    while_compiling(lock.released)
     torch.zeros(1, device="cuda")
     with lock.exclusive(), torch.no_grad():
         inputs = _inputs_on_gpu()

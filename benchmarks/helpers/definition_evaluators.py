@@ -19,9 +19,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from evolve.evaluator.formats.sol_execbench.workloads import SOL
 from evolve.evaluator.judge.gpu_lock import GpuLock
 
-SOL, FLASHINFER = "SOL-ExecBench", "FlashInfer-Bench"
+from .compiling import while_compiling
+
 FEW_SAMPLES = {"warmup_runs": 1, "iterations": 5, "num_trials": 1}
 
 
@@ -58,16 +60,6 @@ class Turns:
                     signal.alarm(0)
         finally:
             self._resume()
-
-    def step_aside_for_compiler(self) -> None:
-        callback, aside = import_module("torch._dynamo.callback"), contextlib.ExitStack()
-
-        def leave(event: Any) -> None:
-            if event.callback_trigger == callback.CallbackTrigger.DYNAMO:
-                aside.enter_context(self.under(self.lock.released()))
-
-        callback.on_compile_start(leave)
-        callback.on_compile_end(lambda _: aside.close())
 
     def _resume(self) -> None:
         signal.alarm(self._seconds)
@@ -157,7 +149,7 @@ def work() -> None:
     turns = Turns(job.card, job.seconds)
     evaluator = (SolExecBench if job.project == SOL else FlashInferBench)(job, turns)
     if job.compiles:
-        turns.step_aside_for_compiler()
+        while_compiling(lambda: turns.under(turns.lock.released()))
     with turns.under(turns.lock.shared()):
         evaluator.evaluate()
         if job.compiles:

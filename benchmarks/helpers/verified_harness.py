@@ -17,6 +17,7 @@ from evolve.evaluator.device import Card
 from evolve.evaluator.judge.gpu_lock import GpuLock
 
 from ..accuracy.kernelbench_verified import load_harness
+from .compiling import while_compiling
 
 SEED, TRIALS = 42, 100  # The harness's own.
 
@@ -110,7 +111,8 @@ def measure(
     import torch
 
     torch.set_float32_matmul_precision("high")
-    _release_while_compiling(lock := GpuLock(gpu.key))
+    lock = GpuLock(gpu.key)
+    while_compiling(lock.released)
     torch.zeros(1, device=device)
     trial = Trial(checkout, problem, lock, device)
     found = trial.baselines()
@@ -122,16 +124,3 @@ def measure(
         return replace(found, export_us=trial.export_us(export, hidden))
     except Exception as error:  # noqa: BLE001 - a cell of the table
         return replace(found, remark=f"{found.remark} {type(error).__name__}: {error!s:.300}")
-
-
-def _release_while_compiling(lock: GpuLock) -> None:
-    from torch._dynamo.callback import CallbackTrigger, on_compile_end, on_compile_start
-
-    compiling = contextlib.ExitStack()
-
-    def release(event: Any) -> None:
-        if event.callback_trigger == CallbackTrigger.DYNAMO:
-            compiling.enter_context(lock.released())
-
-    on_compile_start(release)
-    on_compile_end(lambda _: compiling.close())

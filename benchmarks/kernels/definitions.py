@@ -24,10 +24,12 @@ from statistics import geometric_mean
 from typing import Any
 
 from evolve.evaluator import device
+from evolve.evaluator.formats.sol_execbench.workloads import FLASHINFER, SOL
 from evolve.evaluator.protocol import Json, UsageError
 
 from ..helpers import cli, definition_evaluators
-from ..helpers.definition_evaluators import FLASHINFER, SOL, Job
+from ..helpers.definition_evaluators import Job
+from ..helpers.programs import ROOT
 
 REFERENCE, COMPILED = "Reference", "torch.compile"
 COMPILE = """
@@ -166,7 +168,7 @@ class Judge:
     def _run(self, job: Job, folder: Path, traces: Path, log: Path) -> str:
         """Returns what went wrong with the process, if anything did."""
         inherited = filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))
-        paths = Path(__file__).parents[2], self._sources[job.project], *map(Path, inherited)
+        paths = ROOT, self._sources[job.project], *map(Path, inherited)
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path.absolute()) for path in paths),
             "CUDA_VISIBLE_DEVICES": self._gpu.uuid,
