@@ -33,13 +33,18 @@ def run(source):
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch that reaches the driver directly, as `cuLaunchKernel`'s arguments."""
-    made = []
+    made, symbols = [], [None]  # A function's handle is its place among the symbols.
+
+    def find_function(module, name):
+        symbols.append(name)
+        return 0, len(symbols) - 1
 
     @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
     def launch(address, function, pointers, extra):
         config = driver.CUlaunchConfig(_ptr=address)
         shape = [getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
-        made.append((function, *shape, config.sharedMemBytes, int(config.hStream), pointers, config.numAttrs))
+        rest = config.sharedMemBytes, int(config.hStream), pointers, config.numAttrs
+        made.append((symbols[function], *shape, *rest))
         return 0
 
     monkeypatch.setattr(
@@ -50,7 +55,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 77, raising=False)
     for name in ("DeviceGet", "DevicePrimaryCtxRetain", "CtxSetCurrent", "CtxGetCurrent", "ModuleLoadData"):
         monkeypatch.setattr(driver, f"cu{name}", lambda *_: (0, 1))
-    monkeypatch.setattr(driver, "cuModuleGetFunction", lambda module, name: (0, len(name)))
+    monkeypatch.setattr(driver, "cuModuleGetFunction", find_function)
     return made
 
 
@@ -89,7 +94,7 @@ def test_a_programs_names_and_the_launchers_stay_apart(launches, current_stream,
     own = "Kernel = build = torch = driver = len = int = tuple = 5\nfrom evolve_cuda import compile_cuda\n"
     names = run(inline(own, current_stream=current_stream))
     (typed := names["compile_cuda"](SOURCE, "typed<double>"))((2, 3), 32, 1, 0.5)
-    assert launches[0][:9] == (len(typed.symbol), 2, 3, 1, 32, 1, 1, 0, stream)
+    assert launches[0][:9] == (typed.symbol, 2, 3, 1, 32, 1, 1, 0, stream)
     assert received(launches[0], "d", "d") == [1.0, 0.5]
     assert names["Kernel"] == 5 and "Module" not in names and tuple(launcher.__all__) == inlining.PUBLIC
 
@@ -146,7 +151,7 @@ def compiled_fill(value="fp32", **options):
 def test_a_triton_kernel_gets_its_arguments_and_null_for_scratch_memory(launches, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     (kernel := launcher.load_triton(compiled_fill(num_warps=2)))((5, 6), 4096, 2**40, 0.5)
-    assert launches[0][:7] == (len("fill"), 5, 6, 1, 64, 1, 1)
+    assert launches[0][:7] == (b"fill", 5, 6, 1, 64, 1, 1)
     assert received(launches[0], *"PqfPP") == [4096, 2**40, 0.5, 0, 0]
     with pytest.raises(TypeError, match="takes 3 arguments, not 4"):
         kernel(1, 4096, 1, 0.5, 256)

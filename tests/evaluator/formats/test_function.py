@@ -275,7 +275,7 @@ def centred(x):
     return x + 100 - (x + 100).mean(-1, keepdim=True)
 
 
-def test_a_lucky_draw_of_the_original_does_not_refuse_a_mean_that_is_off_by_one_rounding():
+def test_a_lucky_draw_of_the_original_does_not_refuse_a_mean_that_is_off_by_two_steps():
     problem = formats.find("centred", code=centred, compile=False, args="f32[1,4096]")
     step = 2.0**-17  # Between two floats near 100.
     for seed in range(12):
