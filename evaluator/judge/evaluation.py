@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from .. import device
+from .. import device, off_gpu
 from ..ipc import heap
 from ..protocol import CaseTime, Comparison, Fault, Job, Result, Status, UsageError
 from ..sandbox import layers
@@ -53,7 +53,8 @@ class Judge:
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
             if not task.trusted:
-                warnings += task_check.examine(task)
+                with off_gpu.released_by(contextlib.nullcontext if card == device.CPU else lock.released):
+                    warnings += task_check.examine(task)
                 torch.cuda.empty_cache()
             machine = floor.estimate(task, machine)
             self.context = JudgeContext(card, task, forks, machine, KeptTrials(task))

@@ -1,7 +1,7 @@
 """How close an output must be. On the problem's own inputs, KernelBench's tolerance is the limit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ...closeness import difference, is_inexact, pairs, spread
 LAW = {"fp32": 1e-4, "tf32": 1e-3, "fp16": 1e-2, "bf16": 1e-2}  # Both relative and absolute.
 SPREAD_SHARE = 0.01  # So that zeros do not pass for a small output, such as a softmax's.
 VARIED = 0.02  # Wide enough for TF32 products of signed values, whose sums cancel.
+Tolerance = Callable[[str, torch.Tensor], tuple[float, float]]  # For a place and its tensor: rtol and atol.
 
 
 class Check:
@@ -22,17 +23,14 @@ class Check:
 
     def mismatch(self, output: Any, expected: Any, is_varied: bool, noise: Mapping[str, float]) -> str | None:
         """`noise` has what the reference's own rounding allows, by place."""
-        for place, got, wanted in pairs(output, expected):
-            rtol = atol = 0.0
-            if is_inexact(wanted):
-                rtol, atol = (self._varied if is_varied else self._own)(wanted, noise.get(place, 0))
-            if wrong := difference(got, wanted, rtol, atol, finite_only=is_varied):
-                return f"in output{place}, {wrong}" if place else wrong
-        return None
+        rule = self._varied if is_varied else self._own
+        return _first_difference(
+            output, expected, lambda place, wanted: rule(wanted, noise.get(place, 0)), is_varied
+        )
 
-    def breaks_the_law(self, output: Any, expected: Any) -> bool:
-        places = (place for place, _, _ in pairs(output, expected))
-        return self.mismatch(output, expected, False, dict.fromkeys(places, math.inf)) is not None
+    def harness_mismatch(self, output: Any, expected: Any, is_varied: bool) -> str | None:
+        """By KernelBench's tolerance alone, which no rounding error of the reference's widens."""
+        return _first_difference(output, expected, lambda _, wanted: self._own(wanted, math.inf), is_varied)
 
     def _own(self, wanted: torch.Tensor, noise: float) -> tuple[float, float]:
         law = LAW["bf16"] if wanted.itemsize < 4 else self.law
@@ -41,3 +39,11 @@ class Check:
 
     def _varied(self, wanted: torch.Tensor, noise: float) -> tuple[float, float]:
         return VARIED, max(VARIED * spread(wanted), noise, self._floor)
+
+
+def _first_difference(output: Any, expected: Any, tolerance: Tolerance, finite_only: bool) -> str | None:
+    for place, got, wanted in pairs(output, expected):
+        rtol, atol = tolerance(place, wanted) if is_inexact(wanted) else (0.0, 0.0)
+        if wrong := difference(got, wanted, rtol, atol, finite_only=finite_only):
+            return f"in output{place}, {wrong}" if place else wrong
+    return None

@@ -15,7 +15,7 @@ from ...task import ALLOW_TF32, Case, Form, Task, label
 from . import EAGER, FORMAT, facts
 from .check import LAW, VARIED, Check
 from .reference import Reference
-from .variations import VARIED_WEIGHTS, Variations
+from .variations import SCALES, VARIED_WEIGHTS, Variations
 
 OWN: Case = {"inputs": "get_inputs()"}
 WEIGHTS: Case = {"model": VARIED_WEIGHTS}
@@ -30,11 +30,13 @@ Write a faster `Model`, the PyTorch module in reference.py. This is a KernelBenc
 - The program is one file that defines `class ModelNew(torch.nn.Module)`. It stands alone: it cannot import \
 reference.py, so it repeats whatever it needs from there.
 - It is built with `get_init_inputs()` on the CPU after `torch.manual_seed(42)`, and then moved to the \
-device. To get `Model`'s weights, create the same layers and parameters in the same order. After that, \
+device, which also casts its floating-point parameters and buffers to the task's dtype. \
+To get `Model`'s weights, create the same layers and parameters in the same order. After that, \
 `__init__` may transpose or fold them.
 - It is called as `model(*get_inputs())` under `torch.no_grad()`, in training mode: batch norm uses the \
 batch's statistics. {precision} Other dtypes stay as they are, but accept a boolean mask as floats too.
-- It returns what `Model` returns, with the same shapes and dtypes. It also does all else that `Model` does: \
+- It returns what `Model` returns, with the same shapes and dtypes, and any strides. \
+It also does all else that `Model` does: \
 it writes the same values into its inputs, and updates the same buffers, such as running statistics. If \
 `Model` draws random numbers, draw them with the same PyTorch calls, since each call has another seed.
 - Every element must be within `atol + {law:g} * |expected|`, where `atol` is {law:g}, or 1% of the standard \
@@ -43,6 +45,8 @@ deviation of the expected tensor if that is less. Integers must be equal.
 other weights, in which a norm's ones and zeros take other values and signs, and random draws may be wider. \
 There, every element must be \
 within 2% of `|expected|` plus 2% of the standard deviation. So assume no sign, range or initial value."""
+HIDDEN_TESTS = """
+- Negated and scaled inputs must also meet `0.001 + 0.001 * |expected|`, as in KernelBench-Verified."""
 PRECISIONS = {
     "fp32": "On a GPU, `Model`'s matrix products are in full float32, and its convolutions may use TF32.",
     "tf32": "On a GPU, `Model`'s matrix products and convolutions use TF32.",
@@ -71,6 +75,7 @@ class KernelBench(Task):
             "bare" if self.precision == "tf32" else "fill"
         )  # KernelBench-Verified does not flush L2.
         self.description = DESCRIPTION.format(precision=PRECISIONS[self.precision], law=LAW[self.precision])
+        self.description += HIDDEN_TESTS * (self.precision == "tf32")
         self.baseline = self._source.rstrip() + EAGER
         self.compiled = FORMAT.seeds(problem, device.type)["torch.compile"]
         self.baseline_tf32 = self.baseline + ALLOW_TF32 if self.precision == "fp32" else None
@@ -130,8 +135,11 @@ class KernelBench(Task):
             kept = {name: expected["changes of state"].get(name) for name in output["absent"].split()}
             output = output | {"absent": "", "changes of state": output["changes of state"] | kept}
         is_varied, noise = case != OWN, self._noise[label(case)]
+        is_hidden_test = self.precision == "tf32" and case.get("inputs") in SCALES
+        if is_hidden_test and (problem := self._check.harness_mismatch(output, expected, True)):
+            return problem
         problem = self._check.mismatch(output, expected, is_varied, noise)
-        if problem and (is_varied or not self._check.breaks_the_law(output, expected)):
+        if problem and (is_varied or not self._check.harness_mismatch(output, expected, False)):
             is_small = any(is_inexact(each) and each.numel() < FEW_ELEMENTS for each in tensors(expected))
             for seed in range(MORE_DRAWS if is_small and not noise else 0):
                 self._measure_noise(self.generate(case, seed), None, noise)

@@ -253,6 +253,18 @@ def test_the_precision_sets_the_tolerance(precision, error, passes, request):
     assert (refusal(task, module("", f"(x + 1) * {1 + error}")) is None) == passes
 
 
+@pytest.mark.parametrize(
+    ("where", "case"), [("x > 1", "times 3"), ("x.max() < 0.02", "times 0.01"), ("x < 0", "negated")]
+)
+def test_tf32_holds_scaled_inputs_to_the_tolerance_of_the_hidden_tests(where, case, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    near, off = (module("", f"(x + 5) * (1 + {error} * ({where}))") for error in (5e-4, 5e-3))
+    assert refusal(task_of("", "x + 5", X), off) is None
+    task = task_of("", "x + 5", X, precision="tf32")
+    assert refusal(task, near) is None
+    assert case in refusal(task, off)
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_half_precision_casts_weights_and_inputs_but_not_labels(precision):
     forward = "F.cross_entropy(self.fc(x), y, reduction='none')"
