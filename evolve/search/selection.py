@@ -153,7 +153,9 @@ def _from_untimed_seed(archive: Archive, chance: random.Random) -> Plan:
     seeds = [seed for seed in archive.store.where(Candidate, "origin", "seed") if seed.status != "duplicate"]
     if not seeds:
         raise UsageError(f"{archive.store.folder} has no seed. Start a new run.")
-    seed = chance.choice([seed for seed in seeds if seed.status not in FAILURES] or seeds)
+    seeds = [seed for seed in seeds if seed.status not in FAILURES] or seeds
+    repeats = [seed for seed in seeds if is_plain(archive, seed)][1:]  # They tell a model nothing new.
+    seed = chance.choice([seed for seed in seeds if seed not in repeats])
     misses = ideas.prompts_from(archive.store, seed.idea, None, MAX_COUNT)
     operator = _operator(misses, chance)
     if seed.status in FAILURES or is_plain(archive, seed) or operator == "crossover":

@@ -117,3 +117,13 @@ def test_the_comparison_of_rules_drives_each_one_to_a_gain(tmp_path, rule):
     search = selection_rules.Search(tmp_path, SimulatedModel(LANDSCAPES["plain"], "0"))
     gains = search.gains(selection_rules.RULES[rule](), 12, 4, random.Random(0))
     assert len(gains) == 12 and 0 <= gains[0] < gains[-1]
+
+
+def test_before_any_time_every_prompt_starts_from_the_first_plain_seed_and_differs(archive):
+    for name in ("eager", "compiled"):
+        archive.add(f"{SUM}{name} = 1\n", "seed", name)
+    archive.move_to(replace(CARD, uuid="1"), BRIEF)
+    study = Study(archive, Settings(random_seed=0))
+    tickets = [study.ask() for _ in range(5)]
+    assert {archive.candidate(each.parent).note for each in tickets} == {"eager"}
+    assert len({each.prompt for each in tickets}) == 5
