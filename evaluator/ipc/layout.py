@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import empty  # Bound before a candidate could replace it.
 
-from ..protocol import Fault
+from ..protocol import Fault, Json
 
 ALIGNMENT = 512
 GUARD_BYTES = 4096
@@ -23,6 +23,7 @@ class Layout:
     end: int = 0
     compact: bool = True  # Close the gaps in a strided view. An input keeps its strides.
     placed: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # An offset, and the bytes for it.
+    with_gaps: list[tuple[Json, torch.Tensor]] = field(default_factory=list)  # A place, and the view for it.
 
     def add(self, value: Any) -> Any:
         kind = type(value)  # Exactly: a subclass could put off its work until someone looks at it.
@@ -50,17 +51,17 @@ class Layout:
             found = f"a {tensor.layout} tensor on device {tensor.device}"
             raise Fault("wrong", f"returned {found}; return a dense one on {self.device.type}")
         tensor = torch.Tensor.resolve_neg(torch.Tensor.resolve_conj(tensor))
-        if self.compact and _span(tensor.shape, tensor.stride()) > tensor.numel():
-            tensor = tensor.contiguous()
-        start, size = int(tensor.storage_offset()), _span(tensor.shape, tensor.stride())
-        content = _view(
-            tensor.untyped_storage(), torch.uint8, start * tensor.itemsize, size * tensor.itemsize
-        )
-        offset = self.end
-        self.placed.append((offset, content))
-        self.end += -(-len(content) // ALIGNMENT) * ALIGNMENT + GUARD_BYTES
-        form = {"dtype": str(tensor.dtype), "shape": tensor.shape, "stride": tensor.stride()}
-        return form | {"at": offset, "grad": grad}
+        place: Json = {"dtype": str(tensor.dtype), "shape": tensor.shape, "stride": tensor.stride()}
+        place |= {"at": self.end, "grad": grad}
+        size = _span(tensor.shape, tensor.stride()) * tensor.itemsize
+        if self.compact and size > tensor.nbytes:
+            place["stride"], size = empty(tensor.shape, device="meta").stride(), tensor.nbytes
+            self.with_gaps.append((place, tensor))
+        else:
+            start = int(tensor.storage_offset()) * tensor.itemsize
+            self.placed.append((self.end, _view(tensor.untyped_storage(), torch.uint8, start, size)))
+        self.end += -(-size // ALIGNMENT) * ALIGNMENT + GUARD_BYTES
+        return place
 
 
 def build(tree: Any, buffer: torch.Tensor, copy: bool = False) -> Any:

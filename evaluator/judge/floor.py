@@ -5,6 +5,7 @@ It tells a user how much there is to gain. A better algorithm can beat it, so no
 
 import contextlib
 import functools
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -74,7 +75,11 @@ class Work(TorchDispatchMode):
                 self._count(self.writes, tensor)
         for tensor in read[name in OVERWRITES :]:
             self._count(self.reads, tensor)
-        if formula := self._formulas.get(func.overloadpacket):
+        if name.startswith("_scaled_dot_product"):
+            names = (argument.name for argument in func._schema.arguments)
+            flops = _attention_flops(dict(zip(names, args, strict=False)) | kwargs, name.endswith("backward"))
+            self.flops[_arithmetic(name, given[0])] += flops
+        elif formula := self._formulas.get(func.overloadpacket):
             operands = {key: value for key, value in kwargs.items() if key != "out"}
             self.flops[_arithmetic(name, given[0])] += formula(*args, **operands, out_val=result)
         return result
@@ -87,6 +92,17 @@ class Work(TorchDispatchMode):
         for tensor in _dense(output):
             if _storage(tensor) in self._made:
                 self.writes.add(tensor)
+
+
+def _attention_flops(given: dict[str, Any], is_backward: bool) -> int:
+    """torch's own formula ignores a causal mask, and up to 2.11 fails where heads share their keys."""
+    *heads, rows, width = given["query"].shape
+    *_, keys, value_width = given["value"].shape
+    hidden = 0
+    if given.get("is_causal"):  # Row i sees i + 1 keys.
+        hidden = sum(range(max(0, keys - rows), keys))
+    per_pair = 3 * width + 2 * value_width if is_backward else width + value_width
+    return int(2 * math.prod(heads) * (rows * keys - hidden) * per_pair)
 
 
 def estimate(task: Task, machine: Machine) -> Machine:

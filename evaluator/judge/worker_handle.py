@@ -29,6 +29,7 @@ AWAKE_SECONDS = 0.05
 MAX_KERNELS = 100
 WARM_UP_BELOW_US = 50_000  # Cold CPU caches cost a call under a millisecond, which a longer one hardly shows.
 WARM_UP_US, WARM_UP_CALLS = 10_000, 8  # A warm-up ends at whichever comes first.
+FEW_CALLS = 2  # Enough to bring a short launch back into the caches.
 SELF_REPORTED: tuple[Status, ...] = ("wrong", "rejected", "compile_error", "crashed")
 FORGED = "sent the judge a message that the worker would not send: the result is forged"
 OUTSIDE_WINDOW = (
@@ -140,15 +141,16 @@ class WorkerHandle:
         """How often to repeat the last call first, as the task's own harness would have just run this code.
 
         The leaderboard's check runs the reference, so a cold baseline would make every kernel seem to gain.
+        Behind an L2 flush, any launch would be colder here than there, and could outlast the flush.
         The warm-up comes before the new input is staged, so the judge's clock does not count it.
         """
         task = self._task
         is_baseline = self.source in (task.baseline, task.compiled, task.baseline_tf32)
-        is_warm = task.device.type == "cuda" and (task.tight_loop or is_baseline)
+        most = WARM_UP_CALLS if task.tight_loop or is_baseline else FEW_CALLS * (task.timing == "fill")
         last_us = self._last_us.get(case, WARM_UP_US)
-        if not (is_warm and self._can_repeat and last_us < WARM_UP_BELOW_US):
+        if not (task.device.type == "cuda" and self._can_repeat and last_us < WARM_UP_BELOW_US):
             return 0
-        return math.ceil(min(WARM_UP_CALLS, WARM_UP_US / last_us))
+        return math.ceil(min(most, WARM_UP_US / last_us))
 
     def _read(self, reply: Json, shared: torch.Tensor) -> tuple[Any, Any, float, float]:
         try:

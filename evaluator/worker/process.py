@@ -127,6 +127,9 @@ class Worker:
                     raise Fault("wrong", f"returned {places.end - size:,} bytes, far more than the reference")
                 for offset, content in places.placed:
                     self._timer.copy(shared[offset : offset + len(content)], content)
+                # In one pass too. To the judge's clock, a second would look like time that the program hides.
+                for place, view in places.with_gaps:
+                    timer.Tensor.copy_(layout.build(place, shared), view)
 
         self._last_input = data
         with contextlib.ExitStack() as stack:

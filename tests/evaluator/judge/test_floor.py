@@ -32,6 +32,22 @@ def test_work(call, reads, writes, flops):
     assert (work.reads.total(), work.writes.total(), work.flops.total()) == (reads, writes, flops)
 
 
+@pytest.mark.parametrize(
+    ("rows", "keys", "is_causal", "pairs"),
+    [(4, 6, False, 24), (4, 4, True, 10), (2, 5, True, 3), (5, 2, True, 9)],
+)
+def test_attention_counts_every_head_and_only_the_pairs_that_it_sees(rows, keys, is_causal, pairs):
+    query, key = torch.ones(1, 6, rows, 8, requires_grad=True), torch.ones(1, 2, keys, 8)
+    with floor.Work() as forward:
+        out = torch.nn.functional.scaled_dot_product_attention(
+            query, key, key, is_causal=is_causal, enable_gqa=True
+        )
+    with floor.Work() as backward:
+        out.sum().backward()
+    product = 2 * 6 * pairs * 8
+    assert (forward.flops.total(), backward.flops.total()) == (2 * product, 5 * product)
+
+
 def test_what_the_backward_pass_reads_again_is_counted():
     task = tasks.load("vectorsum", torch.device("cpu"))
     task.saved_for_backward = lambda _: [X, WEIGHT]

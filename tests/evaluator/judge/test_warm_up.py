@@ -54,7 +54,8 @@ def check_implementation(data, output):
     return torch.equal(output, ref_kernel(data)), "differs"
 """
 TASK_YML = """\
-files: [{name: submission.py, source: "@SUBMISSION@"}, {name: reference.py, source: reference.py}]
+files: [{name: submission.py, source: "@SUBMISSION@"}, {name: reference.py, source: reference.py},
+  {name: eval.py, source: eval.py}]
 tests: [{size: 7, seed: 1}]
 benchmarks: [{size: 60000, seed: 1}]
 """
@@ -67,11 +68,16 @@ def times(task, source):
     return result.baseline_us, result.time_us
 
 
-def test_a_leaderboard_warms_the_reference_alone(tmp_path):
+@pytest.mark.parametrize(
+    ("harness", "is_warm"),
+    [("clear_l2_cache(); start.elapsed_time(end)", True), ("start.elapsed_time(end)", False)],
+)
+def test_a_leaderboard_warms_the_reference_and_behind_a_flush_the_program(tmp_path, harness, is_warm):
     (tmp_path / "task.yml").write_text(TASK_YML)
+    (tmp_path / "eval.py").write_text(f"def main():\n    {harness}\n")
     (tmp_path / "reference.py").write_text(NEGATE + REFERENCE)
     baseline_us, time_us = times(tmp_path, NEGATE + "custom_kernel = negate\n")
-    assert baseline_us < COLD_US / 2 < time_us
+    assert baseline_us < COLD_US / 2 and (time_us < COLD_US / 2) == is_warm
 
 
 def test_kernelbench_warms_every_program(tmp_path):
