@@ -74,7 +74,7 @@ def times(task, source):
 )
 def test_a_leaderboard_warms_the_reference_and_behind_a_flush_the_program(tmp_path, harness, is_warm):
     (tmp_path / "task.yml").write_text(TASK_YML)
-    (tmp_path / "eval.py").write_text(f"def main():\n    {harness}\n")
+    (tmp_path / "eval.py").write_text(f"def main():\n    custom_kernel(data)\n    {harness}\n")
     (tmp_path / "reference.py").write_text(NEGATE + REFERENCE)
     baseline_us, time_us = times(tmp_path, NEGATE + "custom_kernel = negate\n")
     assert baseline_us < COLD_US / 2 and (time_us < COLD_US / 2) == is_warm
