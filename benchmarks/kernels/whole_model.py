@@ -24,7 +24,8 @@ from ..helpers import cli
 
 WARM_UP, SAMPLES, BATCHES = 2, 8, 8
 EAGER, LIGER, PATCHED = "Eager", "Liger", "Patched"
-Contender = tuple[str, bool]  # Whose kernels, and whether the model is compiled.
+PLAIN, COMPILED, BY_BLOCK = "", "compiled", "compiled by block"
+Contender = tuple[str, str]  # Whose kernels, and how the model is compiled.
 Losses = list[list[float]]  # By seed and by step.
 
 
@@ -32,7 +33,7 @@ class Trainer:
     """One contender's model. Each method ends by freeing the GPU's memory, since not all fit at once."""
 
     def __init__(self, contender: Contender, patch: Path) -> None:
-        kernels, is_compiled = contender
+        kernels, form = contender
         self.program: Any = importlib.import_module(f"{__package__}.programs.smollm_step")
         if kernels == LIGER:
             importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
@@ -43,7 +44,11 @@ class Trainer:
                     f"{patch} swaps none of the model's layers. Export it for smollm_step.py:step."
                 )
             self.ops = names["_patch"].ops
-        self.model = torch.compile(self.plain) if is_compiled else self.plain
+        self.model = torch.compile(self.plain) if form == COMPILED else self.plain
+        if form == BY_BLOCK:  # Its attention then gets no mask, and can skip what is causal.
+            for block in self.plain.model.layers:
+                block.compile()
+            self.plain.loss_function = torch.compile(self.plain.loss_function)
 
     def warm_up(self) -> list[str]:
         """Returns which of the patch's kernels ran."""
@@ -115,7 +120,7 @@ class Remote:
 
 
 def label(contender: Contender) -> str:
-    return contender[0] + ", compiled" * contender[1]
+    return ", ".join(filter(None, contender))
 
 
 def compare_times(
@@ -136,7 +141,7 @@ def compare_times(
 
 
 def compare_losses(training: dict[Contender, Future[Losses]], tables: cli.Tables) -> None:
-    eager = training.pop((EAGER, False)).result()
+    eager = training.pop((EAGER, PLAIN)).result()
     tables.table(f"The loss over {len(eager[0])} steps", "Model", "Mean absolute difference from eager's")
     for contender, runs in training.items():
         pairs = zip(runs.result(), eager, strict=True)
@@ -160,7 +165,8 @@ def main() -> None:
     if not options.patch.is_file():
         raise UsageError(f"There is no file {options.patch}. Write it with `evolve export --as patch`.")
     tables = cli.Tables(torch.cuda.get_device_name() if on_gpu else "CPU", options.json)
-    contenders = [(name, c) for name in (EAGER, *[LIGER] * on_gpu, PATCHED) for c in (False, True)]
+    contenders = [(name, c) for name in (EAGER, *[LIGER] * on_gpu, PATCHED) for c in (PLAIN, COMPILED)]
+    contenders.append((EAGER, BY_BLOCK))
     training: dict[Contender, Future[Losses]] = {}
 
     with contextlib.ExitStack() as stack:
@@ -172,8 +178,8 @@ def main() -> None:
             warming[contender] = remotes[contender].ask("warm_up")
             warming[contender].result()
         if options.overlap and not options.no_training:
-            training[EAGER, False] = remotes[EAGER, False].ask("train", options.seeds, options.steps)
-            training[EAGER, False].result()
+            training[EAGER, PLAIN] = remotes[EAGER, PLAIN].ask("train", options.seeds, options.steps)
+            training[EAGER, PLAIN].result()
         for contender in [
             c for c in contenders if isinstance(warming[c].exception(), torch.OutOfMemoryError)
         ]:
@@ -185,7 +191,7 @@ def main() -> None:
         for contender, error in failures.items():
             tables.note(f"{label(contender)} is left out, since it fails: {str(error)[:500]}")
         if not options.no_training:
-            for contender in {(EAGER, False), (EAGER, True), best} - training.keys():
+            for contender in {(EAGER, PLAIN), (EAGER, COMPILED), best} - training.keys():
                 training[contender] = remotes[contender].ask("train", options.seeds, options.steps)
             compare_losses(dict(sorted(training.items())), tables)
 

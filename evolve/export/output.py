@@ -21,7 +21,7 @@ class Output:
 def warnings(archive: Archive, candidate: Candidate) -> list[str]:
     unchecked = f"{candidate.id} has not been checked for stray memory accesses"
     causes = [f"{unchecked}: {cause.rstrip('.')}" for cause in _why_not_sanitized(archive, candidate)]
-    return [f"Warning: {each}." for each in [*archive.result(candidate).warnings, *causes]]
+    return [f"Warning: {each}." for each in [*archive.reported(candidate).warnings, *causes]]
 
 
 def _why_not_sanitized(archive: Archive, candidate: Candidate) -> list[str]:

@@ -100,15 +100,20 @@ class Archive(CandidateQueries):
         assert machine
         shares = other_baselines.load(self.store, timing.machine) or stored.OtherBaselines()
         compiled = shares.compiled or self.compiled_seed_share(timing.machine)
-        if candidate == other_baselines.compiled_seed(self.store):
+        if candidate == (seed := other_baselines.compiled_seed(self.store)):
             compiled = result.score
-        return replace(
+        result = replace(
             result,
             verdict=stats.confirmed_speed(result, machine.gpu) if timing.mode == "confirm" else None,
             compiled_us=compiled and compiled * baseline_us,
             tf32_us=shares.tf32 and shares.tf32 * baseline_us,
             warnings=result.warnings + shares.warnings,
         )
+        # A profile is of one case, and says nothing of a mean over several.
+        if seed and self.compiled_seed_share(timing.machine) and len(self.brief.timed) <= 1:
+            more = other_baselines.kernel_time_warnings(result, self.result(seed))
+            return replace(result, warnings=result.warnings + more)
+        return result
 
     def compiled_seed_share(self, machine: int) -> float | None:
         """The time of the `torch.compile` seed as a share of the baseline's, if this machine timed it."""

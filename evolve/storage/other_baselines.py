@@ -6,6 +6,8 @@ from .candidates import MAX_SEEDS
 from .records import Candidate
 from .store import Store
 
+OVERSTATED = 1.1  # Two profiles of one call differ by less.
+
 
 def load(store: Store, machine: int) -> stored.OtherBaselines | None:
     kept = store.get(f"other_baselines_{machine}")
@@ -21,6 +23,19 @@ def save(store: Store, machine: int, result: Result) -> None:
         warnings=[each for each in result.warnings if each.startswith((COMPILED_NAME, TF32_NAME))],
     )
     store.put(f"other_baselines_{machine}", stored.OtherBaselines.dump(shares))
+
+
+def kernel_time_warnings(ours: Result, compiled: Result) -> list[str]:
+    """`torch.compile` is slow to launch, so a short call can gain far more by the clock than on the GPU."""
+    if not (ours.device_times and compiled.device_times and ours.time_us and ours.compiled_us):
+        return []
+    our_us, their_us = (sum(us for _, us in each.device_times) for each in (ours, compiled))
+    if ours.compiled_us / ours.time_us <= max(1, OVERSTATED * their_us / our_us):
+        return []
+    return [
+        f"by the time of its GPU kernels alone it is {their_us / our_us:.2f}x {COMPILED_NAME} "
+        f"({our_us:,.1f} µs against {their_us:,.1f}). The rest of the gain is a cheaper launch"
+    ]
 
 
 def compiled_seed(store: Store) -> Candidate | None:

@@ -60,6 +60,20 @@ def test_a_timed_torch_compile_seed_gives_its_time(archive):
     assert shown(archive.store.folder)["compiled_us"] == pytest.approx(80)
 
 
+@pytest.mark.parametrize(("compiled_kernels_us", "is_said"), [(21.0, True), (47.0, False)])
+def test_a_gain_over_torch_compile_that_is_mostly_its_launch_says_what_the_kernels_gain(
+    archive, compiled_kernels_us, is_said
+):
+    kernels = [("first", 1.0), ("second", compiled_kernels_us - 1)]
+    seed = archive.add("N = 2", "seed", "torch.compile")
+    archive.record(seed, "screen", synthetic.timed(60, device_times=kernels))
+    best = synthetic.confirm(archive, archive.add("N = 1", "seed", "a.py"), 25, device_times=[("ours", 20.0)])
+    texts = outputs(archive.store.folder, best.id)
+    for name in ("show", "export", "report"):
+        assert ("kernels alone" in texts[name]) == is_said, name
+        assert ("1.05x torch.compile (20.0 µs against 21.0)" in texts[name]) == is_said, name
+
+
 @pytest.mark.parametrize("busy", ["confirmation", "later command"])
 def test_times_from_different_loads_are_compared_through_the_baseline(archive, busy):
     first, later = (3, 1) if busy == "confirmation" else (1, 3)
