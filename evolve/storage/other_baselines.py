@@ -6,7 +6,7 @@ from .candidates import MAX_SEEDS
 from .records import Candidate
 from .store import Store
 
-OVERSTATED = 1.1  # Two profiles of one call differ by less.
+OVERSTATED = 1.1  # A profile is of a single call, so a smaller ratio of two gains may be noise.
 
 
 def load(store: Store, machine: int) -> stored.OtherBaselines | None:
@@ -34,7 +34,7 @@ def kernel_time_warnings(ours: Result, compiled: Result) -> list[str]:
         return []
     return [
         f"by the time of its GPU kernels alone it is {their_us / our_us:.2f}x {COMPILED_NAME} "
-        f"({our_us:,.1f} µs against {their_us:,.1f}). The rest of the gain is a cheaper launch"
+        f"({our_us:,.1f} µs against {their_us:,.1f}). The rest of the gain is probably a cheaper launch"
     ]
 
 

@@ -7,6 +7,7 @@ import time
 import pytest
 from driving import ROOT
 
+from evolve.evaluator import off_gpu
 from evolve.evaluator.judge.gpu_lock import GpuLock
 from evolve.evaluator.sandbox import builds
 
@@ -37,6 +38,15 @@ def lock():
 def test_timing_has_the_gpu_alone(lock, held, wanted):
     with getattr(lock, held)():
         assert not (entered := enters(wanted)).wait(0.2)
+    assert entered.wait(10)
+
+
+def test_a_starting_judge_lets_others_time_only_while_its_task_is_off_the_gpu(lock):
+    with lock.exclusive():
+        with off_gpu.released_by(lock.released), off_gpu.section():
+            assert enters("exclusive").wait(10)
+        with off_gpu.section():
+            assert not (entered := enters("exclusive")).wait(0.2)
     assert entered.wait(10)
 
 
