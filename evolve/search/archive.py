@@ -99,8 +99,10 @@ class Archive(CandidateQueries):
         result, machine = timing.result, self.calibration(timing.machine)
         assert machine
         shares = other_baselines.load(self.store, timing.machine) or stored.OtherBaselines()
-        compiled = shares.compiled or self.compiled_seed_share(timing.machine)
-        if candidate == (seed := other_baselines.compiled_seed(self.store)):
+        seed = other_baselines.compiled_seed(self.store)
+        seed_result = self._result_on(timing.machine, seed)
+        compiled = shares.compiled or (seed_result.score if seed_result else None)
+        if candidate == seed:
             compiled = result.score
         result = replace(
             result,
@@ -110,16 +112,20 @@ class Archive(CandidateQueries):
             warnings=result.warnings + shares.warnings,
         )
         # A profile is of one case, and says nothing of a mean over several.
-        if seed and self.compiled_seed_share(timing.machine) and len(self.brief.timed) <= 1:
-            more = other_baselines.kernel_time_warnings(result, self.result(seed))
+        if seed_result and seed_result.score and len(self.brief.timed) <= 1:
+            more = other_baselines.kernel_time_warnings(result, seed_result)
             return replace(result, warnings=result.warnings + more)
         return result
 
     def compiled_seed_share(self, machine: int) -> float | None:
         """The time of the `torch.compile` seed as a share of the baseline's, if this machine timed it."""
-        seed = other_baselines.compiled_seed(self.store)
-        timing = self.latest(seed, "screen", "confirm") if seed else None
-        return timing.result.score if timing and timing.machine == machine else None
+        result = self._result_on(machine, other_baselines.compiled_seed(self.store))
+        return result.score if result else None
+
+    def _result_on(self, machine: int, candidate: Candidate | None) -> Result | None:
+        """Its latest timing, if that is from this machine."""
+        timing = self.latest(candidate, "screen", "confirm") if candidate else None
+        return timing.result if timing and timing.machine == machine else None
 
     def add(
         self,

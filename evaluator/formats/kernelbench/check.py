@@ -1,6 +1,5 @@
 """How close an output must be. On the problem's own inputs, KernelBench's tolerance is the limit."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,12 +29,16 @@ class Check:
 
     def harness_mismatch(self, output: Any, expected: Any, is_varied: bool) -> str | None:
         """By KernelBench's tolerance alone, which no rounding error of the reference's widens."""
-        return _first_difference(output, expected, lambda _, wanted: self._own(wanted, math.inf), is_varied)
+        return _first_difference(output, expected, lambda _, wanted: self._harness(wanted), is_varied)
 
-    def _own(self, wanted: torch.Tensor, noise: float) -> tuple[float, float]:
+    def _harness(self, wanted: torch.Tensor) -> tuple[float, float]:
         law = LAW["bf16"] if wanted.itemsize < 4 else self.law
         inside = 0.999 * law / (1 + law)  # KernelBench's bound is relative to the solution's output.
-        return inside, min(inside, max(SPREAD_SHARE * spread(wanted), noise))
+        return inside, inside
+
+    def _own(self, wanted: torch.Tensor, noise: float) -> tuple[float, float]:
+        rtol, atol = self._harness(wanted)
+        return rtol, min(atol, max(SPREAD_SHARE * spread(wanted), noise))
 
     def _varied(self, wanted: torch.Tensor, noise: float) -> tuple[float, float]:
         return VARIED, max(VARIED * spread(wanted), noise, self._floor)
